@@ -1,0 +1,1 @@
+"""LoRA fine-tuning of large language models across unequal machines, on MLX."""

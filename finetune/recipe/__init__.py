@@ -1,0 +1,13 @@
+"""The typed recipe, and how it is read from YAML and the command line."""
+
+from finetune.recipe.schema import (
+    BatchRecipe,
+    DataRecipe,
+    LoraRecipe,
+    OptimizerRecipe,
+    Recipe,
+    RuntimeRecipe,
+    TrainRecipe,
+)
+
+__all__ = ["BatchRecipe", "DataRecipe", "LoraRecipe", "OptimizerRecipe", "Recipe", "RuntimeRecipe", "TrainRecipe"]

@@ -1,0 +1,140 @@
+"""Every recipe key with its type, range and default. A `description` completes "KEY must be ..." in an error."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+MB, GB = 2**20, 2**30
+
+
+def parse_size(text: Any) -> int:
+    """Bytes in a size such as `12GB` or `1.5 gb`. A bare number is refused: it could be bytes or gigabytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)I?B?(?<=\D)", str(text).strip().upper())
+    if not match or not float(match[1]):
+        raise ValueError(f"{text} is not a size such as 12GB or 500MB")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _size(text: Any) -> str:
+    parse_size(text)
+    return str(text)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("not a number")
+    return value
+
+
+def _described(text: str) -> Any:
+    return Field(description=text)
+
+
+Number = BeforeValidator(_not_bool)
+Count = Annotated[int, Number, Field(ge=1, description="a whole number, at least 1")]
+Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False, description="a number above 0")]
+NonNegative = Annotated[float, Number, Field(ge=0, allow_inf_nan=False, description="a number, at least 0")]
+Share = Annotated[float, Number, Field(ge=0, lt=1, description="a number from 0 to below 1")]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True, description="text")]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_listed), Field(min_length=1)]
+Size = Annotated[str, BeforeValidator(_size)]
+Switch = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRecipe:
+    train: Annotated[Names, _described("a file, folder, glob or Hub id, or a list of them")]
+    valid: Annotated[
+        Literal["auto"] | Share | Annotated[Names, BeforeValidator(_not_bool)] | None,
+        Field(union_mode="left_to_right", description="auto, a source, a share below 1, or null"),
+    ] = "auto"
+    columns: Annotated[dict[str, Text], _described("a map such as {prompt: question, completion: answer}")] = field(
+        default_factory=dict
+    )
+    system: Annotated[Text | None, _described("text or null")] = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: Annotated[Count, Field(ge=2, description="a whole number, at least 2")] = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraRecipe:
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Share = 0.0
+    layers: Annotated[Literal["all"] | Count, _described("all, or a number of top blocks")] = "all"
+    targets: Annotated[Literal["all"] | Names, _described("all, or names such as [q_proj, v_proj]")] = "all"
+    variant: Literal["lora", "dora", "rslora"] = "lora"
+    init_from: Annotated[Text | None, _described("an adapter folder or null")] = None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.variant == "rslora" else self.rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchRecipe:
+    size: Count = 16
+    per_node: Annotated[
+        Count | tuple[Count, ...] | dict[Text, Count] | None,
+        _described("a whole number of at least 1, a list of them by rank, a map by host name, or null"),
+    ] = None
+    split: Literal["auto", "even"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerRecipe:
+    name: Literal["adamw", "adam", "sgd", "adafactor", "muon"] = "adamw"
+    lr: Positive = 2e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Annotated[Share | Count, _described("a share below 1, or a whole number of steps")] = 0.03
+    weight_decay: NonNegative = 0.0
+    clip: Annotated[Positive | None, _described("a number above 0, or null")] = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainRecipe:
+    epochs: Positive = 1
+    steps: Annotated[Count | None, _described("a whole number of at least 1, or null")] = None
+    eval_every: Count = 100
+    save_every: Count = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeRecipe:
+    memory: Annotated[
+        Literal["auto"] | Size | tuple[Size, ...] | dict[Text, Size],
+        _described("auto, a size such as 12GB, a list of sizes by rank, or a map by host name"),
+    ] = "auto"
+    stages: Annotated[Literal["auto"] | Count, _described("auto, or a whole number of at least 1")] = "auto"
+    micro_batches: Annotated[Literal["auto"] | Count, _described("auto, or a whole number of at least 1")] = "auto"
+    checkpointing: Switch = "auto"
+    frozen_cache: Switch = "auto"
+    streaming: Switch = "auto"
+    timeout: Positive = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandbRecipe:
+    project: Annotated[Text | None, _described("a project name or null")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: Annotated[Text, _described("a Hub id or a folder")]
+    output: Annotated[Text, _described("a folder")]
+    seed: Annotated[int, Number, Field(ge=0, lt=2**63, description="a whole number, at least 0")] = 0
+    quantize: Annotated[Literal[4, 8] | None, _described("4, 8 or null")] = None
+    objective: Literal["sft", "dpo", "orpo"] = "sft"
+    data: DataRecipe
+    lora: LoraRecipe = LoraRecipe()
+    batch: BatchRecipe = BatchRecipe()
+    optimizer: OptimizerRecipe = OptimizerRecipe()
+    train: TrainRecipe = TrainRecipe()
+    runtime: RuntimeRecipe = RuntimeRecipe()
+    wandb: WandbRecipe = WandbRecipe()
