@@ -1,1 +1,5 @@
 """LoRA fine-tuning of large language models across unequal machines, on MLX."""
+
+from finetune import blas
+
+blas.install()

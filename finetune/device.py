@@ -1,0 +1,96 @@
+"""What differs between Metal, CUDA and the CPU. Other modules ask `current()`, never MLX."""
+
+import ctypes
+import math
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import psutil
+
+from finetune.recipe.schema import MB
+
+# Python, MLX and mlx-lm take about this much a rank beside the arrays that MLX counts.
+PROCESS_BYTES = 300 * MB
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # metal, cuda or cpu
+    name: str
+    count: int  # GPUs on this host
+
+    @property
+    def is_gpu(self) -> bool:
+        """A GPU computes in the model's own type with MLX's fused kernels; on a CPU only float32 reaches BLAS."""
+        return self.kind != "cpu"
+
+
+def report() -> dict[str, Any]:
+    """MLX's account of the default device, with its kind. Tests replace this function."""
+    if os.environ.get("FINETUNE_DEVICE") == "cpu":
+        mx.set_default_device(mx.cpu)
+    if mx.default_device().type == mx.cpu:
+        return {**mx.device_info(), "kind": "cpu", "count": 0}
+    return {**mx.device_info(), "kind": "metal" if mx.metal.is_available() else "cuda", "count": mx.device_count(mx.gpu)}
+
+
+@cache
+def current() -> Device:
+    info = report()
+    if mx.default_device().type == mx.cpu:
+        # On a CPU, mx.compile runs a C++ compiler, and ranks on one host race for its output files.
+        mx.disable_compile()
+    return Device(info["kind"], info.get("device_name", info["kind"]), info["count"])
+
+
+def use_gpu(index: int) -> None:
+    if current().count > 1:
+        mx.set_default_device(mx.Device(mx.gpu, index % current().count))
+
+
+def usable_memory(ranks: int) -> int:
+    """Bytes of arrays that each of `ranks` ranks on this device can hold."""
+    info = report()
+    if info["kind"] == "metal":  # follows `sysctl iogpu.wired_limit_mb`
+        return info["max_recommended_working_set_size"] // ranks
+    if info["kind"] == "cuda":
+        return int(info["free_memory"] * 0.95) // ranks
+    return max(0, int(min(psutil.virtual_memory().available, *container_limits()) * 0.9) // ranks - PROCESS_BYTES)
+
+
+def container_limits(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[float]:
+    """The memory limits of this process's control groups and their parents, in either version of cgroups."""
+    limits = [math.inf]
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for file in (root / folder / "memory.max", root / "memory" / folder / "memory.limit_in_bytes"):
+                if file.exists() and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return limits
+
+
+def reserve(peak: int, cache_bytes: int) -> None:
+    """Keeps a run's memory resident, and bounds the allocator's cache, which otherwise grows until a Mac crashes."""
+    mx.set_cache_limit(cache_bytes)
+    if current().kind == "metal":  # MLX raises above the working set
+        mx.set_wired_limit(min(peak + cache_bytes, report()["max_recommended_working_set_size"]))
+    elif current().kind == "cpu" and sys.platform == "linux":
+        # glibc hands large blocks back to the kernel, and each step would then fault its activations in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 32 * MB)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, min(cache_bytes, 2**31 - 1))  # M_TRIM_THRESHOLD
+
+
+def activation_type(stored: mx.Dtype) -> mx.Dtype:
+    return stored if current().is_gpu else mx.float32
+
+
+def exp(x: mx.array) -> mx.array:
+    """On Linux CPUs, MLX's `exp` takes three times as long as its `power`."""
+    return mx.exp(x) if current().is_gpu or sys.platform != "linux" else mx.power(math.e, x)

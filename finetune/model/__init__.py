@@ -1,0 +1,1 @@
+"""A range of blocks, its weights, its adapters and the loss. Knows nothing of ranks."""

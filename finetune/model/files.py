@@ -1,0 +1,105 @@
+"""Finds a model's files, in a folder or on the Hub, and fetches no more of them than is asked for."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import UserError
+
+DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path  # holds the config and the tokenizer; weights may still be missing
+    revision: str | None  # the Hub's commit; None for a local folder
+
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.folder / "config.json")
+
+    def context(self) -> int | None:
+        """The most tokens that the model has positions for, where its config is firm about it."""
+        config = self.config()
+        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        firm = scaling.get("rope_type", scaling.get("type", "default")) in ("default", "dynamic")
+        return config.get("max_position_embeddings", config.get("n_positions")) if firm else None
+
+    def has_tokenizer(self) -> bool:
+        return any(any(self.folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.json", "*.tiktoken"))
+
+    def shards(self, wanted: Callable[[str], bool] = lambda tensor: True) -> list[str]:
+        """The weight files that hold a tensor whose name is `wanted`."""
+        if not (self.folder / INDEX).exists():
+            return sorted(path.name for path in self.folder.glob("model*.safetensors")) or ["model.safetensors"]
+        return sorted({file for tensor, file in _read_json(self.folder / INDEX)["weight_map"].items() if wanted(tensor)})
+
+    def missing(self, shards: Sequence[str]) -> list[str]:
+        return [shard for shard in shards if not (self.folder / shard).exists()]
+
+    def fetch(self, shards: Sequence[str]) -> None:
+        if self.revision and self.missing(shards):
+            _download(self.name, self.revision, self.missing(shards), quiet=False)
+        if missing := self.missing(shards):
+            raise UserError(f"the model {self.name} lacks its weights: there is no {missing[0]}")
+
+    def identity(self) -> str:
+        """Changes whenever the weights may have. For a folder it holds on this host only."""
+        paths = [self.folder / name for name in ("config.json", *self.shards())]
+        stats = [(p.name, (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p in paths if p.exists()]
+        return self.revision or hashlib.sha256(repr(stats).encode()).hexdigest()
+
+    def samples(self) -> dict[str, str]:
+        """A digest of the config and of pieces from all over each weight file present: equal for equal copies."""
+        digests = {"config.json": hashlib.sha256(json.dumps(self.config(), sort_keys=True).encode()).hexdigest()[:16]}
+        for path in () if self.revision else sorted(self.folder.glob("model*.safetensors")):
+            digest, size = hashlib.sha256(), path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(4096, size // 64)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+            digests[path.name] = digest.hexdigest()[:16]
+        return digests
+
+
+def describe_model(name: str, revision: str | None = None) -> ModelFiles:
+    """Locates `name` and, for a Hub id, downloads its config and tokenizer."""
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise UserError(f"model is the file {name}: name the folder that holds config.json and the safetensors")
+    if folder.is_dir():
+        files = ModelFiles(name, folder, None)
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"there is no model folder {name}")
+    else:
+        folder = _download(name, revision, DESCRIPTIONS, quiet=True)
+        files = ModelFiles(name, folder, folder.name)
+    if "model_type" not in files.config():
+        raise UserError(f"{folder / 'config.json'} has no model_type: {name} is not a model in Hugging Face's format")
+    return files
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"can't read the model's {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str], quiet: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    (disable_progress_bars if quiet else enable_progress_bars)()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except GatedRepoError as error:
+        raise UserError(f"the model {name} is gated: accept its licence on the Hub, then run `hf auth login`") from error
+    except (HfHubHTTPError, HFValidationError, OSError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"the model {name} is no folder here, and the Hub didn't supply it: {cause}") from error
