@@ -1,96 +1,79 @@
 """The examples that a recipe trains and validates on."""
 
-import csv
-import hashlib
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from finetune.data.example import Example
+from finetune.data.cache import cached_examples
+from finetune.data.faults import printable
+from finetune.data.sources import DataFile, find_sources
+from finetune.data.store import Examples
+from finetune.data.tokenizer import Tokenizer
 from finetune.errors import UserError
 from finetune.recipe import DataRecipe
 
+__all__ = ["Dataset", "Examples", "load_dataset"]
 
-class Examples:
-    """A sequence of examples."""
-
-    def __init__(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
-        self._pairs = pairs
-        self.lengths = np.array([len(tokens) for tokens, _ in pairs], np.int64)
-        self.target_counts = np.array([targets.sum() for _, targets in pairs], np.int64)
-        self.fingerprint = hashlib.sha256(b"".join(a.tobytes() + b.tobytes() for a, b in pairs)).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._pairs)
-
-    def __getitem__(self, index: int) -> Example:
-        return Example(int(index), *self._pairs[index])
+AUTO_SHARE, AUTO_MOST = 0.05, 200
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: Examples
-    valid: Examples
-    notes: tuple[str, ...]
+    valid: Examples  # may be empty
+    notes: tuple[str, ...]  # what the user should know: rows cut or left out, overlap
+    sources: tuple[str, ...] = ()  # a line each for the training and validation data: which files, how many rows
 
 
 def load_dataset(data: DataRecipe, model_folder: Path, seed: int) -> Dataset:
-    from transformers import AutoTokenizer
+    """Checks and tokenises every row, or finds them in the cache. `seed` picks the rows that are held out."""
+    source = find_sources(data.train, "train", with_valid=data.valid == "auto")
+    valid_files = find_sources(data.valid, "valid").files if isinstance(data.valid, tuple) else source.own_valid
+    tokenizer = cache(lambda: Tokenizer(model_folder))
+    notes: list[str] = []
+    sources: list[str] = []
 
-    tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
+    def load(key: str, files: Sequence[DataFile], *, may_be_empty: bool = False) -> Examples:
+        examples, tally = cached_examples(files, data, model_folder, tokenizer)
+        lines = tally.lines(key, data.max_length)
+        if not len(examples) and (tally.rows or not may_be_empty):
+            cause = "has no row with anything to train on" if tally.rows else "has no rows"
+            raise UserError("\n".join([f"{key} ({_named(files)}) {cause}", *lines]))
+        notes.extend(lines)
+        sources.append(f"{key}: {tally.rows:,} rows in {_named(files)}")
+        return examples
 
-    def read(paths: list[Path]) -> list[tuple[np.ndarray, np.ndarray]]:
-        pairs = (_encode(row, data, tokenizer) for path in paths for row in _rows(path))
-        return [pair for pair in pairs if len(pair[0])]
-
-    paths = [Path(name) for name in data.train]
-    train = read([path / "train.jsonl" if path.is_dir() else path for path in paths])
-    own = [path / "valid.jsonl" for path in paths if (path / "valid.jsonl").is_file()]
-    valid = read([*map(Path, data.valid)] if isinstance(data.valid, tuple) else own if data.valid == "auto" else [])
-    if isinstance(data.valid, float) or (data.valid == "auto" and not own):
-        count = int(len(train) * data.valid) if isinstance(data.valid, float) else min(200, len(train) // 20)
-        held = set(np.random.RandomState(seed % 2**32).permutation(len(train))[:count].tolist())
-        train, valid = [p for i, p in enumerate(train) if i not in held], [train[i] for i in sorted(held)]
-    if not train:
-        raise UserError(f"no row of data.train has a target within data.max_length ({data.max_length})")
-    return Dataset(Examples(train), Examples(valid), ())
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if path.suffix == ".csv":
-                return list(csv.DictReader(file))
-            return json.load(file) if path.suffix == ".json" else [json.loads(line) for line in file if line.strip()]
-    except (OSError, ValueError) as error:
-        raise UserError(f"can't read {path}: {error}") from error
+    train = load("data.train", source.files)
+    valid = load("data.valid", valid_files, may_be_empty=data.valid == "auto") if valid_files else None
+    if not valid:
+        held = _held_out(train, data.valid if isinstance(data.valid, float | int | str) else 0, seed)
+        train, valid = train.where(~held), train.where(held)
+        if len(valid):
+            sources.append("data.valid: held out of data.train at random")
+        elif data.valid:
+            notes.append("data.valid: too few rows to hold any out, so there is no validation loss")
+    if overlap := int(np.isin(valid.entries["digest"], train.entries["digest"]).sum()):
+        notes.append(
+            f"data.valid: {overlap:,} of {len(valid):,} examples also occur in training, which flatters their loss"
+        )
+    return Dataset(train, valid, tuple(notes), tuple(sources))
 
 
-def _encode(row: dict[str, Any], data: DataRecipe, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
-    row = {key: row[name] for key, name in data.columns.items()} or row
-    messages = row.get("messages")
-    for prompt, completion in (("prompt", "completion"), ("question", "answer")):
-        if prompt in row and completion in row:
-            messages = [{"role": "user", "content": row[prompt]}, {"role": "assistant", "content": row[completion]}]
-    if messages is None:
-        tokens = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]
-        targets = np.ones(len(tokens), bool)
+def _held_out(examples: Examples, share: float | str, seed: int) -> np.ndarray:
+    """Which examples go to validation, for a share or "auto"."""
+    groups = np.unique(examples.entries["group"])
+    if isinstance(share, str):
+        count = min(AUTO_MOST, int(AUTO_SHARE * len(groups)))
     else:
-        if data.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": data.system}, *messages]
+        count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0
+    # RandomState's stream is frozen across NumPy releases; Generator's is not.
+    chosen = np.random.RandomState([seed % 2**32, seed >> 32]).permutation(groups)[:count]
+    return np.isin(examples.entries["group"], chosen)
 
-        def ids(count: int, prompt: bool = False) -> list[int]:
-            return tokenizer.apply_chat_template(messages[:count], add_generation_prompt=prompt, return_dict=False)
 
-        tokens = ids(len(messages))
-        targets = np.full(len(tokens), data.train_on == "all")
-        turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
-        for turn in turns[-1:] if data.train_on == "last" else turns:
-            start = len(ids(turn, True))
-            targets[start : tokens.index(tokenizer.eos_token_id, start) + 1] = True
-    targets[0] = False
-    end = np.flatnonzero(targets[: data.max_length]).max(initial=-1) + 1
-    return np.array(tokens[:end], np.int32), targets[:end]
+def _named(files: Sequence[DataFile]) -> str:
+    more = f" and {len(files) - 3:,} more files" if len(files) > 3 else ""
+    return printable(", ".join(file.name for file in files[:3]) + more)

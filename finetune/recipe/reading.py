@@ -22,7 +22,7 @@ NOT_BUILT = {"objective": ("dpo", "orpo"), "lora.variant": ("dora",)}
 
 def read_recipe(words: Sequence[str]) -> Recipe:
     """`words` is a command line: a recipe file, `key=value` overrides, or both."""
-    files = [word for word in words if "=" not in word or word.endswith((".yaml", ".yml")) and Path(word).is_file()]
+    files = [word for word in words if "=" not in word or (word.endswith((".yaml", ".yml")) and Path(word).is_file())]
     if len(files) > 1:
         raise UserError(f"expected one recipe and key=value overrides, but got {files[0]} and {files[1]}")
     values: dict[str, Any] = {"output": f"runs/{Path(files[0]).stem if files else 'default'}"}

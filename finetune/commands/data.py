@@ -1,0 +1,32 @@
+"""`finetune data`: checks every row and shows what will be trained."""
+
+import argparse
+import json
+import os
+import sys
+
+from finetune.data.dataset import load_dataset
+from finetune.data.preview import example_json, report
+from finetune.data.tokenizer import Tokenizer
+from finetune.model.files import describe_model
+from finetune.recipe.reading import read_recipe
+
+
+def run(args: argparse.Namespace) -> None:
+    recipe = read_recipe(args.recipe)
+    folder = describe_model(recipe.model).folder
+    dataset = load_dataset(recipe.data, folder, recipe.seed)
+    tokenizer = Tokenizer(folder)
+    if args.json:
+        for note in dataset.notes:
+            print(note, file=sys.stderr)
+        lines = (json.dumps(example_json(example, tokenizer)) for example in dataset.train)
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        lines = (line for line in report(dataset, tokenizer, colour=colour))
+    try:
+        for line in lines:
+            print(line)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

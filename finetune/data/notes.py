@@ -1,0 +1,43 @@
+"""What happened to rows on their way to examples, counted for the user."""
+
+from dataclasses import dataclass, field
+
+from finetune.data.faults import excerpt
+
+NOTES = {
+    "empty": "left out, with no text or no reply to train on",
+    "beyond": "left out, because the prompt alone fills data.max_length ({max_length} tokens)",
+    "cut": "cut at data.max_length ({max_length} tokens), so not every reply is trained to its end",
+    "split": "longer than data.max_length ({max_length} tokens), and split into several examples",
+    "rewritten": "made into several examples, because the chat template rewrites earlier turns",
+    "greeting": "opened by the assistant, whose first message has no prompt and is not trained",
+    "tools": "with tool definitions that the chat template doesn't show to the model",
+    "special": "with a special token typed into a message",
+    "plain": "written as User: and Assistant: lines, because the model has no chat template",
+}
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    counts: dict[str, int] = field(default_factory=dict)  # by key of NOTES
+    firsts: dict[str, str] = field(default_factory=dict)  # where each first happened
+    unused: list[str] = field(default_factory=list)  # columns
+
+    def add(self, kind: str, where: str) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + 1
+        self.firsts.setdefault(kind, where)
+
+    def add_unused(self, columns: tuple[str, ...]) -> None:
+        self.unused += [column for column in columns if column not in self.unused][: 20 - len(self.unused)]
+
+    def lines(self, key: str, max_length: int) -> list[str]:
+        lines = [
+            f"{key}: {self.counts[kind]:,} of {self.rows:,} rows {text.format(max_length=max_length)}; "
+            f"the first is {self.firsts[kind]}"
+            for kind, text in NOTES.items()
+            if kind in self.counts
+        ]
+        if self.unused:
+            lines.append(f"{key}: columns not used: {', '.join(map(excerpt, self.unused))}")
+        return lines

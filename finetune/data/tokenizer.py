@@ -1,0 +1,90 @@
+"""A model's tokenizer: the tokens that begin and end a text, and the ways to encode one."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from finetune.data.faults import excerpt
+from finetune.errors import UserError
+
+BLOCK = 2**16  # characters; an encoding takes hundreds of bytes a token, so long texts go in blocks
+_WORD_END = re.compile(r"(?<=\w) (?=\w)|(?<=\w)[\n\u3002\uff0c]")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent
+        from transformers import AutoTokenizer
+
+        self.folder = folder
+        try:
+            self.stock: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.backend = self.stock.backend_tokenizer
+        except Exception as error:  # transformers raises many unrelated types
+            raise UserError(
+                f"can't load the tokenizer in {folder}: it needs a tokenizer.json that works without the model's own "
+                f"code ({excerpt(error, 300)})"
+            ) from error
+        probe = self.backend.encode("a")
+        if not any(sequence is not None for sequence in probe.sequence_ids):
+            raise UserError(f"{folder} has no tokenizer: copy the model's tokenizer.json and its config there")
+        self.bos: list[int] = probe.ids[: probe.sequence_ids.index(0)]  # what plain text starts with; often nothing
+        self.stops = self._stop_tokens()
+        self.eos = self.stops[0]
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.post_processor = None  # we add BOS and EOS ourselves, and need offsets with their white space
+        added = [token for token in self.backend.get_added_tokens_decoder().values() if token.content.strip()]
+        self.added = {token.content for token in added}
+        self.special = _any_of([token.content for token in added if token.special])
+
+    def _stop_tokens(self) -> list[int]:
+        """The tokens at which generation stops, the tokenizer's own first."""
+        stops = [self.stock.eos_token_id]
+        for path in (self.folder / "generation_config.json", self.folder / "config.json"):
+            if path.is_file():
+                named = json.loads(path.read_bytes()).get("eos_token_id")
+                stops += named if isinstance(named, list) else [named]
+        known = [stop for stop in stops if isinstance(stop, int) and stop >= 0 and self.backend.id_to_token(stop)]
+        if not known:
+            raise UserError(f"the tokenizer in {self.folder} has no end token: set eos_token in tokenizer_config.json")
+        return list(dict.fromkeys(known))
+
+    def first_added(self, text: str) -> re.Match[str] | None:
+        return _any_of([token for token in self.added if token in text]).search(text)
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode_batch_fast([text])[0].ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.backend.decode(tokens, skip_special_tokens=False)
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The tokens of `text` in the middle of a sequence, without the space that SentencePiece puts at the start."""
+        lead, both = self.encode(before), self.encode(before + text)
+        return both[len(lead) :] if both[: len(lead)] == lead else self.encode(text)
+
+    def encode_long(self, text: str) -> Iterator[list[int]]:
+        """The tokens of `text`, in blocks that end where a word does."""
+        start = 0
+        while start < len(text):
+            word_end = _WORD_END.search(text, start + BLOCK, start + 2 * BLOCK)
+            end = word_end.start() if word_end else start + 2 * BLOCK
+            yield self.encode_after(text[max(0, start - 1) : start], text[start:end])
+            start = end
+
+    def spelled_out(self, token: int) -> list[int]:
+        """The ordinary tokens that read the same as a special one."""
+        return [part for character in self.decode([token]) for part in self.encode_after("\n", character)]
+
+    @cached_property
+    def eos_text(self) -> str:
+        return self.decode([self.eos])
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
