@@ -1,10 +1,11 @@
 """From a YAML file and `key=value` words to a Recipe, or to one message that says what is wrong."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
@@ -15,7 +16,7 @@ from finetune.errors import UserError, suggest
 from finetune.recipe.schema import Recipe
 
 MAX_BYTES = 2**20
-# Keys whose value on the command line is taken as typed: `data.system=Answer: yes or no` is no YAML map.
+# Keys whose value is taken as typed: `data.system=Answer: yes or no` is no YAML map.
 TEXT_KEYS = ("model", "output", "data.system", "lora.init_from", "wandb.project")
 NOT_BUILT = {"objective": ("dpo", "orpo"), "lora.variant": ("dora",)}
 
@@ -32,39 +33,79 @@ def read_recipe(words: Sequence[str]) -> Recipe:
         if word not in files:
             _override(values, word)
     for key, refused in NOT_BUILT.items():
-        if values.get(key) in refused:
+        if str(values.get(key)).lower() in refused:
             raise UserError(f"{key} is {values[key]}, which this release can't train: leave the key out")
     return _build(Recipe, values, "")
 
 
 def recipe_yaml(recipe: Recipe) -> str:
     """The recipe with every default filled in; `read_recipe` reads it back unchanged."""
-    return OmegaConf.to_yaml(json.loads(json.dumps(asdict(recipe))))
+    return yaml.safe_dump(json.loads(json.dumps(asdict(recipe))), allow_unicode=True, sort_keys=False)
 
 
 def _read_file(path: Path) -> dict[Any, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 1 MB, too large for a recipe: name data as data.train={path}")
-        with path.open("rb") as file:
-            # Unresolved, so that ${...} in a system prompt stays text.
-            tree = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise UserError(f"can't read the recipe {path}: {error.strerror or error}") from error
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
+    try:
+        tree = _parse(text)
+    except yaml.MarkedYAMLError as error:
+        raise UserError(_yaml_fault(path, text, error)) from error
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines, such as `model: ...`")
     return tree
 
 
+def _parse(text: str) -> Any:
+    """YAML's values, except that text keys keep what was typed: `system: no` is not False, nor `output: 1.10` 1.1."""
+    typed = yaml.load(text, yaml.BaseLoader)  # every scalar as a string
+    if not isinstance(typed, dict):
+        return typed or {}
+    # OmegaConf refuses a ${ that is no interpolation, though in a system prompt it is just text.
+    return _as_typed(OmegaConf.to_container(OmegaConf.create(text.replace("${", "$ {"))), typed, "")
+
+
+def _as_typed(value: Any, typed: Any, key: str) -> Any:
+    if isinstance(value, dict) and isinstance(typed, dict):
+        prefix = f"{key}." if key else ""
+        return {name: _as_typed(item, typed.get(name, item), f"{prefix}{name}") for name, item in value.items()}
+    return typed if isinstance(value, str) or (value is not None and _is_text(key)) else value
+
+
+def _is_text(key: str) -> bool:
+    return key in TEXT_KEYS or key == "data.train" or key.startswith("data.columns.")
+
+
+def _yaml_fault(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    number = error.problem_mark.line + 1 if error.problem_mark else 1
+    lines = text.split("\n")[:number]
+    for place, line in enumerate(lines, 1):
+        if re.match(r" *\t", line):
+            return f"{path}, line {place} is indented with a tab: YAML needs spaces"
+        if re.match(r" *([\w.]+:)?\xa0", line):
+            return f"{path}, line {place} has a no-break space, as pasted from a web page: type a plain space there"
+    return (
+        f"{path}, line {number} ({lines[-1].strip()[:80]!r}) is not valid YAML: {error.problem}. "
+        "Put quotes around text that holds a colon or starts with a symbol"
+    )
+
+
 def _override(values: dict[str, Any], word: str) -> None:
     key, _, text = word.partition("=")
     value: Any = text
-    if key not in TEXT_KEYS or text == "null":
+    is_list = text.startswith("[") and text.endswith("]")
+    is_source = key == "data.train" or (key == "data.valid" and text.startswith(("*", "[")))
+    if text == "null" or (is_list if is_source else not _is_text(key)):
         try:
-            value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)["value"]  # type: ignore[index,call-overload]
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            [value] = _parse(f"{json.dumps(key)}: {text}").values()
+        except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
             raise UserError(f"can't read the value in {word}: {' '.join(str(error).split())}") from error
     parent, _, entry = key.partition(".")
     name, _, entry = entry.partition(".")
@@ -114,7 +155,14 @@ def _build(section: Any, values: dict[str, Any], prefix: str) -> Any:
     return section(**arguments)
 
 
+def _choices(kind: Any) -> Iterator[Any]:
+    for part in get_args(kind):
+        yield from [part] if get_origin(kind) is Literal else _choices(part)
+
+
 def _checked(key: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, str) and value.lower() in _choices(kind):  # AdamW
+        value = value.lower()
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:

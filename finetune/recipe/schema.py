@@ -32,6 +32,13 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def _not_amount(value: Any) -> Any:
+    """5 and 5% are wrong shares, not the names of files."""
+    if isinstance(value, bool | int | float) or re.fullmatch(r"[\d.,]+ *%?", str(value)):
+        raise ValueError("not a source")
+    return value
+
+
 def _described(text: str) -> Any:
     return Field(description=text)
 
@@ -51,8 +58,8 @@ Switch = Literal["auto", "always", "never"]
 class DataRecipe:
     train: Annotated[Names, _described("a file, folder, glob or Hub id, or a list of them")]
     valid: Annotated[
-        Literal["auto"] | Share | Annotated[Names, BeforeValidator(_not_bool)] | None,
-        Field(union_mode="left_to_right", description="auto, a source, a share below 1, or null"),
+        Literal["auto"] | Share | Annotated[Names, BeforeValidator(_not_amount)] | None,
+        Field(union_mode="left_to_right", description="auto, a source, a share below 1 such as 0.05, or null"),
     ] = "auto"
     columns: Annotated[dict[str, Text], _described("a map such as {prompt: question, completion: answer}")] = field(
         default_factory=dict
@@ -103,6 +110,7 @@ class TrainRecipe:
     steps: Annotated[Count | None, _described("a whole number of at least 1, or null")] = None
     eval_every: Count = 100
     save_every: Count = 100
+    patience: Annotated[Count | None, _described("a whole number of at least 1, or null")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
