@@ -23,7 +23,11 @@ def run(args: argparse.Namespace) -> None:
         lines = (json.dumps(example_json(example, tokenizer)) for example in dataset.train)
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        lines = (line for line in report(dataset, tokenizer, colour=colour))
+        encoding = sys.stdout.encoding  # a terminal that lacks a character is shown its code
+        lines = (
+            line.encode(encoding, "backslashreplace").decode(encoding)
+            for line in report(dataset, tokenizer, colour=colour)
+        )
     try:
         for line in lines:
             print(line)

@@ -33,7 +33,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(parse_float=_typed, parse_constant=lambda _: None, object_pairs_hook=_unique)
+_DECODER = json.JSONDecoder(parse_float=_typed, parse_constant=_typed, object_pairs_hook=_unique)
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -63,8 +63,8 @@ def json_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
         except RowError as error:
             raise RowError(str(error), line) from error
         except json.JSONDecodeError as error:
-            # No token spans lines, so only a fault on the last line read may be the piece's end and not the row's.
-            if ended or text.find("\n", error.pos) >= 0:
+            at_piece_end = error.msg.startswith("Unterminated") or error.pos > len(text) - len("-Infinity,")
+            if ended or not at_piece_end:
                 raise _invalid(error, at, line) from error
             end = at
         if max(end - at, len(text) - at if end == at else 0) > MAX_ROW_CHARS:

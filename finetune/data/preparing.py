@@ -12,7 +12,7 @@ from finetune.data.encoding import Draft, Encoder
 from finetune.data.faults import RowError, excerpt, printable
 from finetune.data.notes import Tally
 from finetune.data.readers import read_rows
-from finetune.data.records import read_record
+from finetune.data.records import Chat, read_record
 from finetune.data.sources import DataFile
 from finetune.data.tokenizer import Tokenizer
 from finetune.errors import UserError
@@ -62,8 +62,7 @@ def _batches(files: Sequence[DataFile], data: DataRecipe, encoder: Encoder, tall
         for file, size in zip(files, sizes, strict=True):
             try:
                 with file.path.open("rb") as raw:
-                    for line, row in read_rows(file, raw, columns.score):
-                        draft = _draft(row, line, columns, data, encoder, tally)
+                    for line, draft in _drafts(read_rows(file, raw, columns.score), columns, data, encoder, tally):
                         batch.append((file, line, draft))
                         chars += draft.size + ROW_COST
                         if chars >= BATCH_CHARS:
@@ -78,19 +77,28 @@ def _batches(files: Sequence[DataFile], data: DataRecipe, encoder: Encoder, tall
     yield batch
 
 
-def _draft(row: Any, line: int, columns: Columns, data: DataRecipe, encoder: Encoder, tally: Tally) -> Draft:
-    tally.rows += 1
+def _drafts(
+    rows: Iterator[tuple[int, Any]], columns: Columns, data: DataRecipe, encoder: Encoder, tally: Tally
+) -> Iterator[tuple[int, Draft]]:
+    previous_line = None
+    for number, (line, row) in enumerate(rows, 1):
+        tally.rows += 1
+        try:
+            yield line, encoder.draft(_record(row, columns, data, tally))
+        except RowError as error:
+            raise RowError(f"row {number}: {error}" if line == previous_line else str(error), line) from error
+        previous_line = line
+
+
+def _record(row: Any, columns: Columns, data: DataRecipe, tally: Tally) -> str | Chat:
     if row is None or row == {}:
-        return encoder.draft("")
+        return ""
     if not isinstance(row, dict):
-        raise RowError(f'a row must be an object such as {{"text": "..."}}, but this one is {excerpt(row)}', line)
-    try:
-        layout = columns.layout(tuple(row))
-        if layout.unused:
-            tally.add_unused(layout.unused)
-        return encoder.draft(read_record(row, layout, data.system))
-    except RowError as error:
-        raise RowError(str(error), line) from error
+        raise RowError(f'a row must be an object such as {{"text": "..."}}, but this one is {excerpt(row)}')
+    layout = columns.layout(tuple(row))
+    if layout.unused:
+        tally.add_unused(layout.unused)
+    return read_record(row, layout, data.system)
 
 
 def _place(file: DataFile, line: int | None) -> str:

@@ -1,6 +1,7 @@
 """Examples on disk: flat files that are written once and mapped into memory."""
 
 import hashlib
+import os
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
@@ -67,6 +68,9 @@ def write_examples(folder: Path, examples: Iterable[tuple[int, list[int], bytear
             token_file.write(packed)
             target_file.write(targets)
             start += len(tokens)
+        for file in (entries, token_file, target_file):  # or a power cut could leave a cache of zeros
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def open_examples(folder: Path) -> Examples:

@@ -51,7 +51,7 @@ def table_rows(file: TextIO, usual_delimiter: str, score: HeaderScore) -> Iterat
             if any(stripped) and stripped != names:  # joined files repeat their header
                 if len(cells) < needed or any(stripped[needed:]):
                     raise RowError(
-                        f"the row has {len(cells)} cells, but the header on line {header.line} has {needed}: give it "
+                        f"the header on line {header.line} has {needed} cells, but this row has {len(cells)}: give it "
                         f"one for each column, and put double quotes around text that holds {header.delimiter!r}",
                         line,
                     )
