@@ -1,0 +1,87 @@
+"""A replica's examples as micro-batches: flat token streams without padding, in which a shared prefix stands once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from finetune.data.example import Example
+
+# Sharing fewer tokens than this costs more in extra operations than it saves.
+MIN_SHARED = 8
+# An example still holds the keys and values of a token that it shares: at most this part of the token's memory.
+SHARED_COST = 1 / 8
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """An example's inputs are all its tokens but the last. A row is one input in the stream."""
+
+    examples: tuple[Example, ...]
+    shared: tuple[int, ...]  # by example: how many of its first inputs are rows of an earlier example
+    rows: tuple[np.ndarray, ...]  # by example: the row of each input
+    tokens: np.ndarray  # [rows]
+    positions: np.ndarray  # [rows]: the place in the example
+    target_rows: np.ndarray  # [targets]: the rows whose next token is scored
+    labels: np.ndarray  # [targets]: those next tokens
+
+    @property
+    def load(self) -> float:
+        """Its size in the unit of `pack`'s limit."""
+        return len(self.tokens) + SHARED_COST * sum(self.shared)
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading tokens are worth sharing."""
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    common = int(different[0]) if len(different) else length
+    return common if common >= MIN_SHARED else 0
+
+
+def pack(examples: Sequence[Example], limit: int, count: int, share_prefixes: bool) -> list[MicroBatch]:
+    """`count` micro-batches of similar load, or more where one would pass `limit`, or fewer for lack of examples."""
+    if not examples:
+        return []
+    # In this order, two examples have in common the least of what the neighbours between them have.
+    ordered = sorted(examples, key=lambda example: example.tokens[:-1].tobytes())
+    common = np.array(_shared(ordered, share_prefixes))
+    lengths = np.array([len(example.tokens) - 1 for example in ordered])
+    needed = int(np.ceil((lengths - (1 - SHARED_COST) * common).sum() / limit))
+    loads = np.zeros(min(len(ordered), max(count, needed)))
+    homes = np.full(len(ordered), -1)
+    for i in np.argsort(-lengths, kind="stable"):
+        before, after = np.minimum.accumulate(common[i:0:-1])[::-1], np.minimum.accumulate(common[i + 1 :])
+        saved = np.zeros(len(loads) + 1)  # the last slot takes the examples that have no home yet
+        np.maximum.at(saved, homes, np.concatenate([before, [0], after]))
+        grown = loads + lengths[i] - (1 - SHARED_COST) * saved[:-1]
+        if grown.min() > limit:
+            loads, grown = np.append(loads, 0), np.append(grown, lengths[i])
+        homes[i] = grown.argmin()
+        loads[homes[i]] = grown.min()
+    return [micro_batch([ordered[i] for i in np.flatnonzero(homes == h)], share_prefixes) for h in np.unique(homes)]
+
+
+def micro_batch(examples: Sequence[Example], share_prefixes: bool) -> MicroBatch:
+    """Lays `examples` out in one stream. Each shares what it can with the one before it."""
+    shared = _shared(examples, share_prefixes)
+    rows: list[np.ndarray] = []
+    end = 0
+    for example, common in zip(examples, shared, strict=True):
+        own = np.arange(end, end := end + len(example.tokens) - 1 - common, dtype=np.int32)
+        rows.append(np.concatenate([rows[-1][:common], own]) if common else own)
+    pairs = list(zip(examples, shared, strict=True))
+    return MicroBatch(
+        examples=tuple(examples),
+        shared=tuple(shared),
+        rows=tuple(rows),
+        tokens=np.concatenate([example.tokens[common:-1] for example, common in pairs]),
+        positions=np.concatenate([np.arange(common, len(e.tokens) - 1, dtype=np.int32) for e, common in pairs]),
+        target_rows=np.concatenate([own[example.targets[1:]] for example, own in zip(examples, rows, strict=True)]),
+        labels=np.concatenate([example.tokens[example.targets] for example in examples]),
+    )
+
+
+def _shared(examples: Sequence[Example], share_prefixes: bool) -> list[int]:
+    return [0, *(common_prefix(a.tokens[:-1], b.tokens[:-1]) if share_prefixes else 0 for a, b in pairwise(examples))]

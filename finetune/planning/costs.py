@@ -1,0 +1,173 @@
+"""Predicts a stage's memory and time. Results are matrices: entry [a, b] is for holding blocks a to b of the pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune.planning.inputs import BlockSize, Footprint, Growth, Host, ModelSize, Workload
+from finetune.planning.plan import StagePlan
+from finetune.recipe.schema import MB
+
+
+def ideal_tokens(gpu: bool) -> int:
+    """A micro-batch of this size keeps the device busy; a larger one only takes more memory."""
+    return 2048 if gpu else 1024
+
+
+def logits_at_once(gpu: bool) -> int:
+    """How many logits, or head weights made dense, the loss works on at a time."""
+    return 2**24 if gpu else 2**20
+
+
+# Going through a block's weights once costs about as much as this many more tokens.
+OVERHEAD_TOKENS = 32
+# MLX allocates for the operations that it has queued, and how far it runs ahead varies.
+WORK_MARGIN = 1.25
+
+
+def block_flops(block: BlockSize, hidden: int, length: float) -> tuple[float, float]:
+    """Operations a token in the forward and in the backward pass, in examples of `length` tokens."""
+    attention = 2 * hidden * length
+    return 2 * block.multiplied + attention, 2 * block.multiplied + 2.5 * attention
+
+
+def estimate_footprint(model: ModelSize, gpu: bool, longest: int) -> Footprint:
+    """From the shape alone, and on the high side: it assumes that attention keeps its scores."""
+    itemsize = model.itemsize if gpu else 4
+    width = max(block.width for block in model.blocks) * itemsize
+    scores = model.heads * longest * itemsize if gpu or not model.lean else 0
+    dense = 0 if gpu else 4 * max(block.multiplied for block in model.blocks)
+    return Footprint(
+        saved=Growth(0, (1 if model.lean else 2) * (width + scores)),
+        forward=Growth(dense, width + 2 * scores),
+        backward=Growth(dense, 1.5 * width + 3 * scores),
+    )
+
+
+@dataclass(frozen=True)
+class Batching:
+    """One way for a replica to work through its share."""
+
+    examples: int
+    count: int  # micro-batches
+    tokens: int  # the most in one
+    in_flight: int  # the most on any stage
+
+
+@dataclass(frozen=True)
+class StageCosts:
+    memory: np.ndarray
+    weights: np.ndarray
+    seconds: np.ndarray  # for the whole share; infinite where the stage doesn't fit
+    checkpointed: np.ndarray
+    streamed: np.ndarray
+
+
+class CostModel:
+    def __init__(self, model: ModelSize, work: Workload) -> None:
+        self.model, self.work = model, work
+        blocks = model.blocks[work.start : work.stop]
+        self.depth = len(blocks)
+        forward, backward = np.array([block_flops(block, model.hidden, work.mean) for block in blocks]).T
+        adapted = np.arange(work.start, work.stop) >= model.lowest_adapter
+        self.training = bool(adapted.any())
+        self._sizes = {
+            True: _running([block.weights for block in blocks]),
+            False: _running([block.cpu_weights for block in blocks]),
+        }
+        self._adapted = _ranges(_running(adapted))
+        self._adapter = 4 * (2 + work.moments) * _ranges(_running([block.adapter for block in blocks]))
+        # Updating a block holds its old values, its new ones and some temporaries.
+        self._update = 4 * (4 + 3 * work.moments) * max(block.adapter for block in blocks)
+        self._recompute = forward.mean()
+        self._first = np.arange(self.depth + 1)[:, None]
+        self._count = self._first.T - self._first
+        embeds = (self._first == 0) & (work.start == 0)
+        self._scores = (self.depth == self._first.T) & (work.stop == len(model.blocks))
+        self._ends = embeds * model.embedding + self._scores * model.head - (embeds & self._scores) * model.tied
+        head = 4 * model.vocabulary * model.hidden * work.targets / max(1, work.mean - work.shared)
+        self._flops = _ranges(_running(forward + adapted * backward)) + self._scores * head
+        self._estimates = {gpu: estimate_footprint(model, gpu, work.longest) for gpu in (True, False)}
+        self.largest_block = max(block.weights for block in blocks)
+
+    def weights(self, gpu: bool) -> np.ndarray:
+        return _ranges(self._sizes[gpu]) + self._ends
+
+    def tokens(self, examples: int, micro_batches: int) -> float:
+        """Computed for a share: a shared prefix counts once a micro-batch."""
+        return examples * max(1, self.work.mean - self.work.shared) + micro_batches * self.work.shared
+
+    def tokens_with_overhead(self, examples: int, micro_batches: int) -> float:
+        return self.tokens(examples, micro_batches) + micro_batches * OVERHEAD_TOKENS
+
+    def holds_a_block(self, host: Host) -> bool:
+        return bool(np.isfinite(self.stage(host, Batching(1, 1, self.work.longest, 1), 1, 1, False).seconds).any())
+
+    def stage(self, host: Host, batching: Batching, to_end: int, length: int, stream: bool) -> StageCosts:
+        """For `host` in a chain of `length` stages, `to_end` of them from it on. With `stream`, whatever
+        doesn't fit is read from disk."""
+        model, runtime, tokens = self.model, self.work.runtime, batching.tokens
+        footprint = host.footprint or self._estimates[host.gpu]
+        in_flight = min(batching.in_flight, to_end, batching.count)
+        hidden = tokens * model.hidden * (model.itemsize if host.gpu else 4)
+        saved = 1.02 * footprint.saved.at(tokens)
+        work = np.where(self._adapted > 0, footprint.backward.at(tokens), 0)
+        work = WORK_MARGIN * np.maximum(work, footprint.forward.at(tokens))
+        work = np.maximum(work, self._scores * self._head_work(host.gpu, tokens))
+        work = np.maximum(work, max(self._update, model.loading))
+        # A stage's input and output, and with neighbours the messages on their way in and out.
+        messages = (2 if length == 1 else 6 + in_flight) * hidden
+        weights = self.weights(host.gpu)
+        memory = weights + self._adapter + work + messages + in_flight * self._adapted * saved + MB / 4
+
+        checkpointed = np.zeros_like(self._adapted)
+        if model.cuttable and runtime.checkpointing != "never":
+            relief = in_flight * max(1, saved - hidden)
+            needed = np.ceil((memory - host.limit) / relief)
+            checkpointed = self._adapted if runtime.checkpointing == "always" else needed.clip(0, self._adapted)
+            # A block that is recomputed takes the room of one that wasn't, if there is one.
+            memory = memory - checkpointed * relief + ((checkpointed == self._adapted) & (checkpointed > 0)) * saved
+
+        streamed, read = np.zeros_like(self._adapted), np.zeros_like(weights)
+        if stream:
+            sizes = self._sizes[host.gpu]
+            buffers = 2 * np.diff(sizes).max() + model.loading  # the block at work and the one being read
+            excess = np.inf if runtime.streaming == "always" else memory + buffers - host.limit
+            streamed = np.minimum(np.searchsorted(sizes, sizes[self._first] + excess) - self._first, self._count)
+            streamed = np.where((memory > host.limit) | (runtime.streaming == "always"), streamed.clip(0), 0)
+            read = sizes[self._first + streamed] - sizes[self._first]
+            memory, weights = (total + (streamed > 0) * buffers - read for total in (memory, weights))
+            # A streamed block's weights are gone by its backward pass, so it is read and recomputed then.
+            reread = (streamed - (self._count - self._adapted)).clip(0)
+            checkpointed = np.maximum(checkpointed, reread)
+            read = read + reread * self.largest_block
+
+        computed = self.tokens_with_overhead(batching.examples, batching.count)
+        seconds = computed * (self._flops + checkpointed * self._recompute) / host.flops
+        seconds = np.maximum(seconds, batching.count * read / host.disk)
+        fits = (memory <= host.limit) & (self._count > 0)
+        return StageCosts(memory, weights, np.where(fits, seconds, np.inf), checkpointed, streamed)
+
+    def _head_work(self, gpu: bool, tokens: int) -> float:
+        model = self.model
+        if not model.cuttable:
+            return 4 * 6 * tokens * model.vocabulary
+        logits = min(tokens * model.vocabulary, max(logits_at_once(gpu), 1024 * tokens))
+        if model.lean:
+            dense = 0 if gpu else min(model.vocabulary * model.hidden, max(logits_at_once(gpu), 1024 * model.hidden))
+            return 4 * (4 * logits + dense + 6 * tokens * model.hidden)
+        logits = min(tokens, max(64, logits_at_once(gpu) // model.vocabulary)) * model.vocabulary
+        return 4 * (8 * logits + (0 if gpu else 2 * model.vocabulary * model.hidden) + 3 * tokens * model.hidden)
+
+
+def _running(values: list[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0.0], np.cumsum(values)])
+
+
+def _ranges(running: np.ndarray) -> np.ndarray:
+    return running[None, :] - running[:, None]
+
+
+def cache_bytes(stage: StagePlan) -> int:
+    """The allocator's cache gets what the budget leaves, but no more than a step could reuse."""
+    return min(stage.limit - stage.memory, stage.memory - stage.weights)

@@ -1,0 +1,95 @@
+"""What the planner is told. Sizes are bytes, rates are per second."""
+
+from dataclasses import dataclass, field, replace
+
+from finetune.recipe import RuntimeRecipe
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Memory that grows with a micro-batch's tokens."""
+
+    fixed: float
+    per_token: float
+
+    def at(self, tokens: int) -> float:
+        return self.fixed + self.per_token * tokens
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one block takes beside its weights."""
+
+    saved: Growth  # from its forward pass until its backward pass
+    forward: Growth  # while it runs without a gradient
+    backward: Growth  # on top of `saved`, while it runs with one
+
+
+@dataclass(frozen=True)
+class Host:
+    """One rank's part of a machine."""
+
+    rank: int
+    name: str
+    gpu: bool
+    limit: int
+    flops: float
+    link: float = 1e9 / 8
+    disk: float = 2e9
+    footprint: Footprint | None = None  # measured on the device; None: estimated from the model's shape
+
+
+@dataclass(frozen=True)
+class BlockSize:
+    weights: int
+    cpu_weights: int  # on a CPU, whatever isn't a projection's matrix is held as float32
+    multiplied: int  # parameters that each token is multiplied by
+    adapter: int  # trained parameters
+    width: int  # inputs and outputs of its projections, a token
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    family: str
+    cuttable: bool  # its blocks can run one at a time
+    lean: bool
+    blocks: tuple[BlockSize, ...]
+    embedding: int  # weights before the first block
+    head: int  # weights after the last
+    tied: int  # counted in both
+    hidden: int
+    heads: int
+    vocabulary: int
+    itemsize: int  # of an activation on a GPU
+    loading: int = 0  # read at once and then dropped, when quantising while loading
+
+    @property
+    def lowest_adapter(self) -> int:
+        return next((i for i, block in enumerate(self.blocks) if block.adapter), len(self.blocks))
+
+    @property
+    def weights(self) -> int:
+        return sum(block.weights for block in self.blocks) + self.embedding + self.head - self.tied
+
+    def adapted_on_top(self, count: int) -> "ModelSize":
+        """The same model with adapters on its top `count` blocks only."""
+        frozen = tuple(replace(block, adapter=0) for block in self.blocks[:-count])
+        return replace(self, blocks=frozen + self.blocks[-count:])
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One pass over blocks `start` to `stop`: training if they include an adapter, else forward only."""
+
+    start: int
+    stop: int
+    batch: int
+    longest: int  # tokens of an example
+    mean: float
+    targets: float  # of an average example
+    shared: float = 0  # leading tokens that an average example has in common with its batch
+    per_node: tuple[int, ...] | None = None
+    even: bool = False
+    moments: int = 2  # optimizer values a parameter
+    any_peer: bool = True  # ranks can send to any other, not only to their neighbours
+    runtime: RuntimeRecipe = field(default_factory=RuntimeRecipe)

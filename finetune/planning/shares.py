@@ -1,0 +1,42 @@
+"""How many of a step's examples each replica takes."""
+
+import heapq
+from collections.abc import Sequence
+
+from finetune.errors import UserError
+
+
+def even_shares(size: int, replicas: int) -> list[int]:
+    if size % replicas:
+        below = size // replicas * replicas
+        raise UserError(
+            f"batch.size is {size}, which {replicas} replicas can't share evenly: "
+            f"use {below} or {below + replicas}, or batch.split=auto"
+        )
+    return [size // replicas] * replicas
+
+
+def shares_by_speed(size: int, speeds: Sequence[float]) -> list[int]:
+    """At least one example each, and each further one to the replica that would finish it first."""
+    total = sum(speeds)
+    shares = [max(1, int((size - len(speeds)) * speed / total)) for speed in speeds]
+    queue = [((share + 1) / speed, i) for i, (share, speed) in enumerate(zip(shares, speeds, strict=True))]
+    heapq.heapify(queue)
+    for _ in range(size - sum(shares)):
+        i = queue[0][1]
+        shares[i] += 1
+        heapq.heapreplace(queue, ((shares[i] + 1) / speeds[i], i))
+    return shares
+
+
+def remainder_note(shares: Sequence[int], speeds: Sequence[float]) -> list[str]:
+    """What is lost because examples can't be divided, if it is worth saying."""
+    size = sum(shares)
+    idle = 1 - size / sum(speeds) / max(share / speed for share, speed in zip(shares, speeds, strict=True))
+    if idle < 0.01:
+        return []
+    dealt = " + ".join(map(str, shares)) if len(shares) <= 8 else f"{min(shares)} to {max(shares)} each"
+    return [
+        f"batch.size {size} is dealt as {dealt}: with examples of one length, the remainder costs {idle:.0%} of the "
+        "cluster's time. Dealing by tokens wins part of that back, and a larger batch more."
+    ]
