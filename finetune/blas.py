@@ -2,7 +2,7 @@
 
 MLX's Linux wheel bundles the reference BLAS, which is about 50 times slower than OpenBLAS. It imports `cblas_sgemm`,
 so a library loaded before it that exports this name takes over. The OpenBLAS wheel calls its function
-`scipy_cblas_sgemm`; we load a library of a few hundred bytes, with no code in it, that gives the address its usual name.
+`scipy_cblas_sgemm`; we load a tiny library, with no code in it, that gives the address its usual name.
 """
 
 import ctypes

@@ -36,7 +36,11 @@ def report() -> dict[str, Any]:
         mx.set_default_device(mx.cpu)
     if mx.default_device().type == mx.cpu:
         return {**mx.device_info(), "kind": "cpu", "count": 0}
-    return {**mx.device_info(), "kind": "metal" if mx.metal.is_available() else "cuda", "count": mx.device_count(mx.gpu)}
+    return {
+        **mx.device_info(),
+        "kind": "metal" if mx.metal.is_available() else "cuda",
+        "count": mx.device_count(mx.gpu),
+    }
 
 
 @cache

@@ -36,7 +36,9 @@ class ModelFiles:
         """The weight files that hold a tensor whose name is `wanted`."""
         if not (self.folder / INDEX).exists():
             return sorted(path.name for path in self.folder.glob("model*.safetensors")) or ["model.safetensors"]
-        return sorted({file for tensor, file in _read_json(self.folder / INDEX)["weight_map"].items() if wanted(tensor)})
+        return sorted(
+            {file for tensor, file in _read_json(self.folder / INDEX)["weight_map"].items() if wanted(tensor)}
+        )
 
     def missing(self, shards: Sequence[str]) -> list[str]:
         return [shard for shard in shards if not (self.folder / shard).exists()]
@@ -99,7 +101,9 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], quiet: b
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except GatedRepoError as error:
-        raise UserError(f"the model {name} is gated: accept its licence on the Hub, then run `hf auth login`") from error
+        raise UserError(
+            f"the model {name} is gated: accept its licence on the Hub, then run `hf auth login`"
+        ) from error
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"the model {name} is no folder here, and the Hub didn't supply it: {cause}") from error

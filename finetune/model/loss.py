@@ -1,0 +1,66 @@
+"""The summed cross-entropy of the targets, with its gradient, without ever holding all the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from finetune import device
+from finetune.model.projections import Matrix
+from finetune.planning.costs import logits_at_once
+
+Scored = tuple[float, mx.array | None]  # the loss, and its gradient by the hidden states if that was asked for
+
+
+def linear_head_loss(hidden: mx.array, head: Matrix, labels: mx.array, gradient: bool) -> Scored:
+    """One pass over the vocabulary, a slice at a time: two matmuls and one `exp` for both loss and gradient.
+
+    The sums leave the label out. Its term is added at the end, so that a confident prediction's small gradient is not
+    the difference of two large 16-bit numbers.
+    """
+    count, (vocabulary, size) = len(labels), head.shape
+    width = max(1024, logits_at_once(device.current().is_gpu) // max(count, size))
+    column = labels[:, None]
+    top = mx.full((count, 1), -mx.inf)  # the largest logit so far; the sums are relative to it
+    correct = others = mx.zeros((count, 1))
+    pull = mx.zeros((count, size if gradient else 0))
+    for start in range(0, vocabulary, width):
+        rows = head.rows(slice(start, start + width)).ready()
+        logits = rows.times(hidden).astype(mx.float32)
+        at = mx.clip(column - start, 0, logits.shape[1] - 1)
+        here, picked = at == column - start, mx.take_along_axis(logits, at, axis=1)
+        correct = mx.where(here, picked, correct)
+        previous, top = top, mx.maximum(top, logits.max(axis=1, keepdims=True))
+        shrink = device.exp(previous - top)
+        weights = device.exp(mx.put_along_axis(logits, at, mx.where(here, -mx.inf, picked), axis=1) - top)
+        others = others * shrink + weights.sum(axis=1, keepdims=True)
+        if gradient:
+            pull = pull * shrink + rows.times(weights.astype(hidden.dtype), transpose=False)
+        del rows, logits, weights
+        mx.eval(correct, others, pull)
+    total = others + device.exp(correct - top)
+    loss = float((mx.log(total) + (top - correct)).sum())
+    if not gradient:
+        return loss, None
+    return loss, ((pull - others * head.rows(labels).dense()) / total).astype(hidden.dtype)
+
+
+def any_head_loss(
+    hidden: mx.array, head: Callable[[mx.array], mx.array], vocabulary: int, labels: mx.array, gradient: bool
+) -> Scored:
+    """For heads that scale or cap their logits: any function of one position, on a few positions at a time."""
+
+    def loss_of(rows: mx.array, wanted: mx.array) -> mx.array:
+        logits = head(rows).astype(mx.float32)
+        return (mx.logsumexp(logits, axis=1, keepdims=True) - mx.take_along_axis(logits, wanted[:, None], axis=1)).sum()
+
+    height = max(64, logits_at_once(device.current().is_gpu) // vocabulary)
+    total = 0.0
+    pieces: list[Any] = []
+    for start in range(0, len(labels), height):
+        arguments = hidden[start : start + height], labels[start : start + height]
+        loss, piece = mx.value_and_grad(loss_of)(*arguments) if gradient else (loss_of(*arguments), None)
+        mx.eval(loss, piece)
+        total += float(loss)
+        pieces.append(piece)
+    return total, mx.concatenate(pieces) if gradient else None
