@@ -1,0 +1,42 @@
+"""What started this process, read from the environment. Imports nothing heavy."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Launch:
+    backend: str  # MLX's name for it; "none" without a launcher, "mpich" for an MPI that MLX can't use
+    rank: int
+    size: int
+
+
+def launch() -> Launch:
+    env = os.environ
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        return Launch("mpi", int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"]))
+    if "PMI_SIZE" in env:
+        return Launch("mpich", int(env.get("PMI_RANK", 0)), int(env["PMI_SIZE"]))
+    if "MLX_RANK" in env:
+        rank = int(env["MLX_RANK"])
+        for backend, variable in (("jaccl", "MLX_IBV_DEVICES"), ("ring", "MLX_HOSTFILE")):
+            if variable in env:  # `mlx.launch -n 1` writes an empty file
+                return Launch(backend, rank, len(json.loads(Path(env[variable]).read_text().strip() or "[0]")))
+        return Launch("nccl", rank, int(env.get("MLX_WORLD_SIZE", 1)))
+    return Launch("none", 0, 1)
+
+
+def shown_in_terminal() -> bool:
+    """Whether stderr ends in a terminal. A launcher gives its ranks pipes, so there its own stderr decides."""
+    if launch().backend == "none":
+        return sys.stderr.isatty()
+    import psutil
+
+    try:
+        parent = psutil.Process().parent()
+        return bool(parent and parent.terminal()) and all(file.fd != 2 for file in parent.open_files())
+    except psutil.Error:
+        return False

@@ -1,0 +1,116 @@
+"""Joins the job that the launcher started, and sees that it ends on all hosts together."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import threading
+import traceback
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from finetune import blas, device
+from finetune.cluster.backend import open_group
+from finetune.cluster.launcher import launch
+from finetune.cluster.watch import Watch
+from finetune.cluster.wiring import Seat, wire
+from finetune.cluster.world import World
+from finetune.errors import UserError
+
+JOIN_SECONDS = 120
+
+
+def run_on_cluster(work: Callable[[World], int | None]) -> int:
+    """Calls `work` on every working rank and returns its exit status. An error on any rank ends all of them at once."""
+    device.current()
+    _stay_awake()
+    everyone, seats = _join()
+    if everyone.size == 1:
+        return work(everyone) or 0
+    watch = everyone.watch
+    try:
+        _require_same_software(everyone)
+        world = _working(everyone, seats)
+        if world is None:
+            while not watch.barrier():
+                pass
+            return 0
+        status = work(world) or 0
+        watch.barrier(final=True)
+        world.group = None  # a split group must not outlive the world's, whose end finalises MPI
+        return status
+    except UserError as error:
+        watch.fail(str(error) if everyone.is_root else f"on {seats[everyone.rank].host}: {error}", 2)
+    except KeyboardInterrupt:
+        watch.fail("interrupted", 130)
+    except Exception:
+        watch.fail(f"rank {everyone.rank} on {seats[everyone.rank].host} failed:\n{traceback.format_exc().rstrip()}", 1)
+
+
+def software() -> dict[str, str]:
+    """What must be the same on all hosts."""
+    code = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(path.read_bytes())
+    return {
+        "finetune": f"{version('finetune')} (code {code.hexdigest()[:8]})",
+        "mlx": version("mlx"),
+        "mlx-lm": version("mlx-lm"),
+    }
+
+
+def _join() -> tuple[World, list[Seat]]:
+    started = launch()
+    if started.size == 1:
+        return World(), [Seat.here()]
+    late = (
+        f"the {started.size} ranks didn't all join within {JOIN_SECONDS} s: check that each host can reach the others"
+    )
+    alarm = threading.Timer(JOIN_SECONDS, Watch().fail, (late, 1))
+    alarm.daemon = True
+    alarm.start()
+    world = World(open_group(started), started.backend)
+    seats = world.gather(Seat.here(), Seat)
+    try:
+        world.watch = wire(world, seats)
+    except UserError as error:
+        world.watch.fail(str(error), 2)
+    alarm.cancel()
+    world.names = [seat.host for seat in seats]
+    return world, seats
+
+
+def _require_same_software(world: World) -> None:
+    found = world.gather(software(), dict[str, str])
+    for host, theirs in zip(world.names, found, strict=True):
+        for name, ours in found[0].items():
+            if theirs[name] != ours and world.is_root:
+                raise UserError(
+                    f"{world.names[0]} has {name} {ours}, but {host} has {theirs[name]}: install the same on all hosts"
+                )
+
+
+def _working(everyone: World, seats: list[Seat]) -> World | None:
+    """A bare mpirun starts a rank on every core. One rank works on each GPU; for the others this returns None."""
+    here = seats[everyone.rank]
+    local = [rank for rank, seat in enumerate(seats) if here.beside(seat)]
+    gpus = device.current().count
+    device.use_gpu(local.index(everyone.rank))
+    spare = everyone.gather(everyone.backend == "mpi" and 0 < gpus <= local.index(everyone.rank), bool)
+    group = everyone.group.split(int(spare[everyone.rank]), everyone.rank) if any(spare) else everyone.group
+    cores = everyone.gather(sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [], list[int])
+    if spare[everyone.rank]:
+        return None
+    world = World(group, everyone.backend, everyone.watch)
+    world.names = [seat.host for seat, sleeps in zip(seats, spare, strict=True) if not sleeps]
+    working = [rank for rank in local if not spare[rank]]
+    world.sharing = -(-len(working) // max(1, gpus))
+    blas.share_cores(sum(cores[rank] == cores[everyone.rank] for rank in working))
+    return world
+
+
+def _stay_awake() -> None:
+    if caffeinate := shutil.which("caffeinate"):  # macOS; it ends with this process
+        quiet = subprocess.DEVNULL
+        subprocess.Popen([caffeinate, "-ims", "-w", str(os.getpid())], stdin=quiet, stdout=quiet, stderr=quiet)
