@@ -1,0 +1,1 @@
+"""Events and plans, shown in the terminal and written to files."""

@@ -1,0 +1,83 @@
+"""The progress bar. Where output goes to a file, whole lines take its place."""
+
+import io
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from tqdm import tqdm
+
+from finetune.cluster.launcher import shown_in_terminal
+from finetune.events import Ended, Evaluated, Event, Note, Prepared, Started, Stepped
+from finetune.report.plan_table import plan_text
+
+LINE_SECONDS = 10
+FORMAT = "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._live = shown_in_terminal()
+        self._bar: Any = None
+        self._started: Started | None = None
+        self._recent: deque[Stepped] = deque(maxlen=20)
+        self._printed = -float("inf")
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._started = event
+                self._say(plan_text(event.plan))
+                if event.step:
+                    self._say(f"Resuming after step {event.step} of {event.steps}.")
+            case Note():
+                self._say(event.text)
+            case Prepared():
+                self._advance("prepare", 0, event.tokens, event.total, "tokens")
+            case Stepped():
+                assert self._started
+                self._recent.append(event)
+                seconds = sum(step.seconds for step in self._recent)
+                figures = f"loss {event.loss:.3f}, {sum(step.tokens for step in self._recent) / seconds:.0f} tokens/s"
+                self._advance(
+                    "train", event.step, event.step, self._started.steps, figures, seconds / len(self._recent)
+                )
+            case Evaluated():
+                self._say(f"step {event.step}: validation loss {event.loss:.4f}")
+            case Ended():
+                self._close()
+                if event.signal:
+                    self._say(f"Stopped after step {event.step} of {event.steps}. Run the same command to go on.")
+                else:
+                    self._say(f"Done after {event.step} steps. The adapter is in {event.folder}.")
+
+    def _advance(self, name: str, first: int, done: int, total: int, figures: str, pace: float | None = None) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                total=total,
+                initial=first,
+                desc=name,
+                file=sys.stderr if self._live else io.StringIO(),
+                mininterval=0.1 if self._live else LINE_SECONDS,
+                bar_format=FORMAT,
+            )
+        # Time left follows the steps' own times, which leave out loading and evaluation.
+        left = FORMAT if pace is None else FORMAT.replace("{remaining}", tqdm.format_interval((total - done) * pace))
+        self._bar.bar_format = left
+        self._bar.set_postfix_str(figures, refresh=False)
+        self._bar.update(done - self._bar.n)
+        if not self._live and (done == total or time.monotonic() - self._printed > LINE_SECONDS):
+            self._printed = time.monotonic()
+            self._say(str(self._bar))
+        if done == total:
+            self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._printed = None, -float("inf")
+
+    def _say(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+        sys.stderr.flush()

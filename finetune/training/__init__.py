@@ -1,0 +1,1 @@
+"""One step, the optimizer, checkpoints, and the loop, which yields events."""

@@ -1,0 +1,131 @@
+"""Rank 0 turns the data and the hosts into a plan, and decides whether the frozen cache pays."""
+
+import math
+from dataclasses import replace
+from importlib.metadata import version
+
+import numpy as np
+
+from finetune.data.packing import pack
+from finetune.errors import UserError
+from finetune.planning.chains import cut
+from finetune.planning.costs import Batching, CostModel, ideal_tokens
+from finetune.planning.hosts import size_text
+from finetune.planning.inputs import Host, ModelSize, Workload
+from finetune.planning.plan import Plan
+from finetune.planning.planner import make_plan
+from finetune.recipe import Recipe
+from finetune.training.feed import deal_examples
+from finetune.training.frozen import MAX_ENTRY_BYTES, FrozenCache
+from finetune.training.job import Model, wire_type
+from finetune.training.optimizer import MOMENTS
+from finetune.training.source import Source
+
+# Runs of up to this many examples are replayed, to find the largest micro-batch that they really have.
+REPLAYED_EXAMPLES = 2048
+# The cache also serves resumes and later runs, so it is used unless it slows this run by more than this.
+CACHE_TOLERANCE = 1.05
+
+
+def workload(recipe: Recipe, size: ModelSize, source: Source | None, any_peer: bool) -> Workload:
+    """Without data, every example is taken to be `data.max_length` tokens, all of them targets."""
+    longest = recipe.data.max_length
+    mean, targets, shared = float(longest), float(longest), 0.0
+    if source:
+        train, used = source.dataset.train, source.used_training
+        longest, mean = int(source.used_lengths.max()), float(train.lengths[used].mean()) - 1
+        targets = float(train.target_counts[used].mean())
+        if size.lean and not recipe.lora.dropout:
+            batches = [pack(source.batch(step)[:64], 2**31, 1, True)[0] for step in source.remaining[:8]]
+            shared = float(np.median([common for batch in batches for common in batch.shared[1:]] or [0]))
+    return Workload(
+        start=0,
+        stop=len(size.blocks),
+        batch=recipe.batch.size,
+        longest=longest,
+        mean=mean,
+        targets=targets,
+        shared=shared,
+        per_node=recipe.batch.per_node if isinstance(recipe.batch.per_node, tuple) else None,
+        even=recipe.batch.split == "even",
+        moments=MOMENTS[recipe.optimizer.name],
+        any_peer=any_peer,
+        runtime=recipe.runtime,
+    )
+
+
+def arrange(recipe: Recipe, model: Model, hosts: tuple[Host, ...], work: Workload, source: Source | None) -> Plan:
+    """Where the plan uses the frozen cache, `source` is given it."""
+    size, mode = model.size, recipe.runtime.frozen_cache
+    if mode == "never" or not size.cuttable or not size.lowest_adapter:
+        return _plan(hosts, size, work, source)
+    wire = wire_type(model.network, hosts)
+    key = {"weights": model.network.files.identity(), "quantize": recipe.quantize, "depth": size.lowest_adapter}
+    types = {"type": str(wire), "gpu": sorted({host.gpu for host in hosts}), "mlx-lm": version("mlx-lm")}
+    cache = FrozenCache(recipe.model, {**key, **types})
+    missing = source.missing_from(cache) if source else []
+    tokens = int(source.used_lengths[missing].sum()) if source else work.batch * work.longest
+    needed = tokens * size.hidden * wire.size
+    if needed > cache.room() or work.longest * size.hidden * wire.size > MAX_ENTRY_BYTES:
+        problem = (
+            f"the frozen cache needs {size_text(needed)}, and may take {size_text(cache.room())} in {cache.path.parent}"
+        )
+        if mode == "always":
+            raise UserError(
+                f"{problem}: free some space, point FINETUNE_CACHE at a larger disk, or set runtime.frozen_cache=auto"
+            )
+        plain = _plan(hosts, size, work, source)
+        return replace(plain, notes=(*plain.notes, f"Frozen blocks are recomputed each step: {problem}."))
+
+    top = _plan(hosts, size, replace(work, start=size.lowest_adapter), source)
+    seconds = top.seconds * (len(source.remaining) if source else 1)
+    if tokens:
+        # Enough examples at a time to keep every stage busy, however small the training batch is.
+        examples = len(hosts) * math.ceil(4 * ideal_tokens(hosts[0].gpu) / max(1, work.mean - work.shared))
+        examples = max(len(hosts), min(examples, len(missing) or examples))
+        lower = make_plan(
+            hosts, size, replace(work, stop=size.lowest_adapter, batch=examples, per_node=None, even=False)
+        )
+        seconds += lower.seconds * tokens / (examples * work.mean) * _training_share(source)
+        top = replace(top, prepare=lower.replicas)
+    if mode == "auto":
+        try:
+            plain = _plan(hosts, size, work, source)
+            if plain.seconds * (len(source.remaining) if source else 1) * CACHE_TOLERANCE < seconds:
+                return plain
+        except UserError:
+            pass  # only the two passes fit
+    if source:
+        source.cache, source.unprepared = cache, missing
+    held = f"{size_text(needed)} to add" if tokens else "complete for this run"
+    return replace(
+        top, notes=(*top.notes, f"Blocks below {size.lowest_adapter} run once for each example: {cache.path} ({held}).")
+    )
+
+
+def _training_share(source: Source | None) -> float:
+    """Validation examples are prepared too, but without the cache they would cost at least as much."""
+    return source.used_lengths[: len(source.used_training)].sum() / source.used_lengths.sum() if source else 1
+
+
+def _plan(hosts: tuple[Host, ...], size: ModelSize, work: Workload, source: Source | None) -> Plan:
+    """The planner's plan, with each replica's micro-batch limit lowered to what a short run reaches."""
+    plan = make_plan(hosts, size, work)
+    if not source or len(source.remaining) * work.batch > REPLAYED_EXAMPLES:
+        return plan
+    largest = [float(work.longest)] * len(plan.replicas)
+    for step in source.remaining:
+        examples = source.batch(step)
+        homes = deal_examples(examples, plan.replicas, size, plan.fixed_shares)
+        for i, replica in enumerate(plan.replicas):
+            own = [example for example, home in zip(examples, homes, strict=True) if home == i]
+            parts = pack(
+                own, replica.micro_batch_tokens, replica.micro_batches, size.lean and not source.recipe.lora.dropout
+            )
+            largest[i] = max([largest[i], *(part.load for part in parts)])
+    costs, replicas = CostModel(size, work), []
+    for replica, tokens in zip(plan.replicas, largest, strict=True):
+        batching = Batching(replica.batch, replica.micro_batches, math.ceil(tokens), replica.stages[0].in_flight)
+        chain = [hosts[stage.rank] for stage in replica.stages]
+        replicas.append(cut(costs, chain, batching, any(stage.streamed for stage in replica.stages)) or replica)
+    return replace(plan, replicas=tuple(replicas))

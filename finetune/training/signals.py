@@ -1,0 +1,21 @@
+"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to save and stop."""
+
+import signal
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopRequest:
+    def __init__(self, signals: tuple[signal.Signals, ...] = SIGNALS) -> None:
+        self.signal = 0
+        self.listen(signals)
+
+    def listen(self, signals: tuple[signal.Signals, ...] = SIGNALS) -> None:
+        for number in signals:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == self.signal == signal.SIGINT:  # a second Ctrl-C doesn't wait for the step
+            raise KeyboardInterrupt
+        self.signal = number

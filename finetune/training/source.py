@@ -1,0 +1,68 @@
+"""Rank 0's side of a run: the data, in the batches that the run will use."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from finetune.data.dataset import Dataset
+from finetune.data.example import Example
+from finetune.data.order import batch_indices, steps_per_epoch
+from finetune.recipe import Recipe
+from finetune.training.frozen import FrozenCache, entry_name
+
+
+class Source:
+    def __init__(self, recipe: Recipe, dataset: Dataset, done: int = 0) -> None:
+        """`done` steps have been trained before."""
+        self.recipe, self.dataset, self.done = recipe, dataset, done
+        self._per_epoch = steps_per_epoch(len(dataset.train), recipe.batch.size)
+        self.steps = recipe.train.steps or math.ceil(round(recipe.train.epochs * self._per_epoch, 6))
+        self.cache: FrozenCache | None = None  # set where the plan uses it
+        self.unprepared: list[int] = []  # places in `used` that the cache lacks
+
+    @property
+    def remaining(self) -> range:
+        return range(self.done + 1, self.steps + 1)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self.dataset.train[int(i)] for i in self._indices(step)]
+
+    def validation(self, size: int) -> Iterator[list[Example]]:
+        valid = self.dataset.valid
+        for start in range(0, len(valid), size):
+            yield [valid[i] for i in range(start, min(start + size, len(valid)))]
+
+    @cached_property
+    def used_training(self) -> np.ndarray:
+        """The training examples that the remaining steps use."""
+        if len(self.remaining) >= 2 * self._per_epoch:
+            return np.arange(len(self.dataset.train))
+        return np.unique(np.concatenate([self._indices(step) for step in self.remaining]))
+
+    @cached_property
+    def used_lengths(self) -> np.ndarray:
+        """Inputs of each example that `used` gives."""
+        return (
+            np.concatenate([self.dataset.train.lengths[self.used_training], self.dataset.valid.lengths]).astype(int) - 1
+        )
+
+    def used(self, place: int) -> Example:
+        """The training examples in use and then the validation set, numbered through."""
+        count = len(self.used_training)
+        example = (
+            self.dataset.train[int(self.used_training[place])] if place < count else self.dataset.valid[place - count]
+        )
+        return Example(place, example.tokens, example.targets)
+
+    def missing_from(self, cache: FrozenCache) -> list[int]:
+        known, missing = cache.known(), []
+        for place in range(len(self.used_lengths)):
+            if (name := entry_name(self.used(place))) not in known:
+                known.add(name)
+                missing.append(place)
+        return missing
+
+    def _indices(self, step: int) -> np.ndarray:
+        return batch_indices(len(self.dataset.train), self.recipe.batch.size, self.recipe.seed, step)

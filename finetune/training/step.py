@@ -1,0 +1,100 @@
+"""One rank's part of a batch, in any layout: a single host is one replica of one stage."""
+
+import math
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+from finetune import device
+from finetune.cluster.world import Link, World
+from finetune.data.packing import MicroBatch, pack
+from finetune.model.driver import Noise
+from finetune.model.families import driver_for
+from finetune.model.stage import Pass, Stage
+from finetune.planning.costs import cache_bytes
+from finetune.planning.plan import ReplicaPlan, place_of
+from finetune.planning.schedule import schedule
+from finetune.training.feed import Batch, deliver_frozen
+from finetune.training.job import Job
+
+
+@dataclass
+class Outcome:
+    loss: float = 0  # summed over the targets that this rank scored
+    tokens: int = 0  # of this rank's replica
+    suspects: list[int] = field(default_factory=list)  # examples of micro-batches whose loss is not finite
+    outputs: dict[int, np.ndarray] = field(default_factory=dict)  # by example, where the pass ends below the head
+
+
+class Worker:
+    """Loads this rank's stage of `replicas`, and runs it."""
+
+    def __init__(self, world: World, job: Job, replicas: tuple[ReplicaPlan, ...]) -> None:
+        self.world, self.job, self.replicas = world, job, replicas
+        self.place = place_of(world.rank, replicas)
+        self.stage: Stage | None = None  # None on a rank that has no work
+        self._below = self._above = None
+        if place := self.place:
+            device.reserve(place.stage.memory, cache_bytes(place.stage))
+            self.stage = Stage(job.network, job.adapters, driver_for(job.size), place.stage)
+            self.stage.load()
+            self._below, self._above = (
+                None if peer is None else Link(world, peer, job.wire_type) for peer in (place.previous, place.next)
+            )
+
+    def run(self, batch: Batch, train: bool = False, noise: Noise | None = None) -> Outcome:
+        """Forward, and if `train` also backward, which leaves the summed loss's gradients in the stage."""
+        from_cache = self.replicas[0].stages[0].layers[0] > 0
+        frozen = deliver_frozen(self.world, batch, self.replicas, self.job.row_bytes) if from_cache else {}
+        place, stage, below, above = self.place, self.stage, self._below, self._above
+        if not (place and stage):
+            return Outcome()
+        examples = batch.of(place.index)
+        # Dropout differs between examples, so with it they have nothing in common.
+        sharing = stage.driver.shares_prefixes and not noise
+        micro = pack(examples, place.replica.micro_batch_tokens, place.replica.micro_batches, sharing)
+        outcome = Outcome(tokens=sum(len(example.tokens) for example in examples))
+        train = train and stage.trains
+
+        shapes = [(len(part.tokens), self.job.size.hidden) for part in micro]
+        if below:
+            below.expect(shapes)
+        if above and train:
+            above.expect(shapes)
+        in_flight: dict[int, tuple[Pass, mx.array | None]] = {}
+
+        def forward(i: int) -> None:
+            x = below.receive() if below else self._cached(micro[i], frozen) if from_cache else None
+            x, state = stage.forward(micro[i], x, noise, train)
+            cotangent = None
+            if above:
+                above.send(x)
+            elif stage.scores:
+                loss, cotangent = state.driver.loss(x, train)
+                mx.eval(cotangent)
+                outcome.loss += loss
+                outcome.suspects += [] if math.isfinite(loss) else [example.index for example in micro[i].examples]
+            else:
+                rows = np.array(x.astype(self.job.wire_type).view(mx.uint8))
+                outcome.outputs |= {e.index: rows[own] for e, own in zip(micro[i].examples, micro[i].rows, strict=True)}
+            if train:
+                in_flight[i] = state, cotangent
+
+        def backward(i: int) -> None:
+            state, cotangent = in_flight.pop(i)
+            cotangent = above.receive() if above else cotangent
+            assert cotangent is not None
+            cotangent = stage.backward(state, cotangent)
+            if below and stage.passes_gradient_on:
+                below.send(cotangent)
+
+        for direction, i in schedule(len(micro), place.stage.in_flight if train else 0):
+            (forward if direction == "forward" else backward)(i)
+        for link in filter(None, (below, above)):
+            link.flush()
+        return outcome
+
+    def _cached(self, part: MicroBatch, frozen: dict[int, np.ndarray]) -> mx.array:
+        rows = [frozen[example.index][shared:] for example, shared in zip(part.examples, part.shared, strict=True)]
+        return mx.array(np.concatenate(rows)).view(self.job.wire_type)

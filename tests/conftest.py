@@ -1,0 +1,37 @@
+import os
+import signal
+from functools import cache
+
+import pytest
+
+# Before MLX is imported, so that it gets the real BLAS. Tolerances are for float32, so GPUs are used only on request.
+os.environ.setdefault("FINETUNE_DEVICE", "cpu")
+import finetune.device
+
+finetune.device.current()
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, ...)` is the folder of a tiny random model; see `support.models.write_model`."""
+    from support.models import write_model
+
+    return cache(lambda family="llama", **options: write_model(tmp_path_factory.mktemp(family), family, **options))
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    """A file of 24 chats."""
+    from support.models import write_chats
+
+    return write_chats(tmp_path_factory.mktemp("rows") / "chats.jsonl", 24)

@@ -1,0 +1,100 @@
+"""The plain gradient: mlx-lm's stock model and LoRA layers, in float32, on one padded batch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_model
+
+from finetune.commands import main
+from finetune.data.dataset import load_dataset
+from finetune.data.order import batch_indices
+from finetune.recipe.reading import read_recipe
+from support.launch import metrics, run, settings
+
+
+def stock_model(folder, layers, keys=None, quantize=None):
+    """With random adapters; a zero lora_b would hide lora_a's gradient."""
+    model, _ = load_model(folder)
+    if quantize:
+        nn.quantize(model, 64, quantize)
+    model.set_dtype(mx.float32)
+    model.freeze()
+    linear = {k for b in model.layers for k, m in b.named_modules() if isinstance(m, nn.Linear | nn.QuantizedLinear)}
+    keys = [k for k in linear if (k.endswith(tuple(keys)) if keys else not k.endswith((".gate", ".router")))]
+    config = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    linear_to_lora_layers(model, len(model.layers) if layers == "all" else layers, config)
+    generator = np.random.RandomState(1)
+    names = sorted(tree_flatten(model.trainable_parameters()))
+    adapter = {name: mx.array(generator.normal(0, 0.05, w.shape), mx.float32) for name, w in names}
+    model.load_weights(list(adapter.items()), strict=False)
+    model.train()
+    return model, adapter, config
+
+
+def plain_loss(model, examples):
+    length = max(len(example.tokens) for example in examples)
+    tokens = mx.array(np.stack([np.pad(e.tokens, (0, length - len(e.tokens))) for e in examples]))
+    mask = mx.array(np.stack([np.pad(e.targets, (0, length - len(e.targets))) for e in examples]))[:, 1:]
+    return (nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]) * mask).sum() / mask.sum()
+
+
+def relative_error(ours, theirs):
+    """Of the tensor that is furthest off."""
+    assert ours.keys() == theirs.keys()
+    floor = 1e-3 * max(float(mx.linalg.norm(tensor)) for tensor in theirs.values())
+    return max(
+        float(mx.linalg.norm(ours[n] - theirs[n])) / max(floor, float(mx.linalg.norm(theirs[n]))) for n in theirs
+    )
+
+
+def adapter_of(folder):
+    adapter = mx.load(str(folder / "adapters.safetensors"))
+    mx.eval(adapter)
+    return adapter
+
+
+@dataclass
+class OneStep:
+    folder: Path
+    gradient: dict
+    loss: float
+    plain_gradient: dict
+    plain_loss: float
+
+    def assert_exact(self, tolerance=1e-4):
+        assert relative_error(self.gradient, self.plain_gradient) < tolerance
+        assert abs(self.loss - self.plain_loss) < tolerance * self.plain_loss
+
+
+def one_step(scratch, model, rows, overrides=None, **launching):
+    """Trains one step of plain SGD, so that the adapter's change is the gradient. Without `launching`, in-process."""
+    scratch.mkdir(exist_ok=True)
+    values = {"model": model, "data.train": rows, "data.valid": None, "output": scratch / "run", "batch.size": 7}
+    values |= {"lora.rank": 4, "lora.alpha": 8, "lora.layers": "all", "lora.init_from": scratch, "train.steps": 1}
+    values |= {"optimizer": {"name": "sgd", "lr": 16, "schedule": "constant", "warmup": 0, "clip": None}}
+    values |= overrides or {}
+    stock, before, config = stock_model(
+        model, values["lora.layers"], values.get("lora.targets"), values.get("quantize")
+    )
+    mx.save_safetensors(str(scratch / "adapters.safetensors"), before)
+    (scratch / "adapter_config.json").write_text(json.dumps({"lora_parameters": config}))
+    if launching:
+        run("train", *settings(values), **launching)
+    else:
+        assert main(["train", *settings(values)]) == 0
+
+    recipe = read_recipe([str(scratch / "run/recipe.yaml")])
+    train = load_dataset(recipe.data, model, recipe.seed).train
+    examples = [train[int(i)] for i in batch_indices(len(train), recipe.batch.size, recipe.seed, 1)]
+    loss, gradient = nn.value_and_grad(stock, plain_loss)(stock, examples)
+    after = adapter_of(scratch / "run")
+    ours = {name: (before[name] - after[name]) / 16 for name in after}
+    return OneStep(
+        scratch / "run", ours, metrics(scratch / "run")[0]["loss"], dict(tree_flatten(gradient)), float(loss)
+    )

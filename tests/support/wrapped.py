@@ -1,0 +1,126 @@
+"""`python wrapped.py HOOKS WORDS...` runs finetune with faults or checks planted in it."""
+
+import atexit
+import io
+import json
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+from finetune import device
+from finetune.cluster.launcher import launch
+from finetune.commands import main
+
+RANK = launch().rank
+
+
+def metal(ranks):
+    """These ranks take the paths of a Mac's GPU."""
+    if RANK in ranks:
+        device.report = lambda: {"kind": "metal", "count": 1, "max_recommended_working_set_size": 48000 * 2**20}
+
+
+def apart(_):
+    """Each rank has a host of its own."""
+    import socket
+
+    from finetune.cluster.wiring import Seat
+
+    socket.gethostname = lambda: f"Host{RANK}.local"
+    Seat.here = staticmethod(lambda: Seat(socket.gethostname(), (f"rank{RANK}",), os.getpid()))
+    sys.modules[Seat.__module__]._nearest_first = lambda *_: ["127.0.0.1"]
+
+
+def fault(spec):
+    """`rank` meets `kind` in its third forward pass."""
+    from finetune.model.stage import Stage
+
+    forward, calls = Stage.forward, []
+
+    def faulty(*args):
+        calls.append(1)
+        if len(calls) == 3 and spec["rank"] in (RANK, "all"):
+            if spec["kind"] == "exception":
+                raise RuntimeError("planted fault")
+            if spec["kind"] == "slow":
+                time.sleep(spec["seconds"])
+            elif spec["kind"] == "stuck":
+                with WORLDS[-1].blocked("wait"):
+                    time.sleep(600)
+            else:
+                os.kill(os.getpid(), getattr(signal, spec["kind"]))
+        return forward(*args)
+
+    from finetune.cluster.world import World
+
+    init = World.__init__
+    World.__init__ = lambda self, *args: (init(self, *args), WORLDS.append(self))[0]
+    Stage.forward = faulty
+
+
+WORLDS = []
+
+
+def pids(folder):
+    Path(folder, f"{RANK}.pid").write_text(str(os.getpid()))
+
+
+def older_mlx(rank):
+    from finetune.cluster import start
+
+    real = start.software
+    start.software = lambda: real() | ({"mlx": "0.1.0"} if rank == RANK else {})
+
+
+def nothing_pending(_):
+    """Fails if compute is evaluated with a receive, a collective or a weight load unfinished among its inputs."""
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+
+    transfers = {"Recv", "Send", "AllReduce"}
+    loading = {"Load", "AsType", "Transpose"}  # these run on the loader's CPU stream
+    pending = {}
+
+    def checked(evaluate, completes):
+        def call(*trees):
+            arrays = [leaf for _, leaf in tree_flatten(list(trees)) if isinstance(leaf, mx.array)]
+            others = {f"pending{i}": array for i, array in pending.items() if all(array is not a for a in arrays)}
+            if arrays:
+                text = io.StringIO()
+                mx.export_to_dot(text, *arrays)
+                operations = re.findall(r'label ="(\w+)"', text.getvalue())
+                assert not transfers & set(operations) or len(operations) == 1, f"a transfer among {operations}"
+                assert "Load" not in operations or set(operations) <= loading, f"a load among {operations}"
+                if others and operations:
+                    mx.export_to_dot(text := io.StringIO(), *arrays, **others)
+                    assert not re.search(r'"pending\d+" ->', text.getvalue()), f"{operations} use an unfinished array"
+            evaluate(*trees)
+            for array in arrays:
+                pending.pop(id(array), None) if completes else pending.update({id(array): array})
+
+        return call
+
+    def tracked(operation):
+        def call(*args, **kwargs):
+            result = operation(*args, **kwargs)
+            pending[id(result)] = result
+            return result
+
+        return call
+
+    mx.eval, mx.async_eval = checked(mx.eval, True), checked(mx.async_eval, False)
+    for name in ("recv", "send", "all_sum"):
+        setattr(mx.distributed, name, tracked(getattr(mx.distributed, name)))
+    # One that is left was evaluated only as part of something else, such as by `.item()`.
+    atexit.register(
+        lambda: pending and (print("error: a transfer was never evaluated alone", file=sys.stderr), os._exit(1))
+    )
+
+
+if __name__ == "__main__":
+    for hook, argument in json.loads(sys.argv[1]).items():
+        globals()[hook](argument)
+    sys.exit(main(sys.argv[2:]))

@@ -1,0 +1,139 @@
+"""Real launchers, against the stock model's plain gradient. Every run also checks the rule that Metal enforces."""
+
+import json
+
+import pytest
+from support.launch import metrics, plan_of, run, settings
+from support.models import write_model
+from support.reference import one_step, relative_error
+
+CHECKED = {"nothing_pending": True}
+TOP = {"lora.layers": 2, "runtime.frozen_cache": "never"}
+CACHED = {"lora.layers": 2, "runtime.frozen_cache": "always"}
+UNTIED, QUANTISED = {"tie_word_embeddings": False}, {"bits": 4, "sharded": True}
+
+
+def depths(folder, key="replicas"):
+    return [len(replica["stages"]) for replica in plan_of(folder)[key]]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "layout", "model", "overrides"),
+    [
+        ("mpirun", [1, 1], {}, {}),
+        ("mpirun", [1, 1], QUANTISED, {"batch.per_node": [1, 6], "runtime.checkpointing": "always"}),
+        ("mpirun", [1, 1, 1], UNTIED, {"batch.per_node": [4, 1, 2], "runtime.micro_batches": 2}),
+        ("mpirun", [1, 1, 1], {}, CACHED),
+        ("ring", [1, 1, 1], {}, {**CACHED, "runtime.checkpointing": "always"}),
+        ("mpi", [1, 1], {}, TOP),
+        ("mpirun", [2], {}, {}),
+        ("mpirun", [2], QUANTISED, {"runtime.streaming": "always", "runtime.micro_batches": 3}),
+        ("mpirun", [2], UNTIED, CACHED),
+        ("ring", [2], QUANTISED, {"runtime.checkpointing": "always"}),
+        ("mpirun", [3], UNTIED, {"runtime.micro_batches": 7}),
+        ("ring", [3], {}, {**TOP, "lora.layers": 1}),
+        ("mpirun", [2, 2], QUANTISED, TOP),
+        ("ring", [2, 2], UNTIED, CACHED),
+        ("mpirun", [2], {"family": "gemma3_text"}, {}),
+        ("mpirun", [2], {"family": "deepseek_v3"}, {}),
+        ("mpirun", [2], {"family": "gpt2"}, {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else json.dumps(value),
+)
+def test_layout(tmp_path, tiny, rows, launcher, layout, model, overrides):
+    overrides = {**overrides, "runtime.stages": layout[0]}
+    step = one_step(tmp_path, tiny(**model), rows, overrides, ranks=sum(layout), launcher=launcher, hooks=CHECKED)
+    step.assert_exact()
+    assert depths(step.folder) == layout
+    if "batch.per_node" in overrides:
+        assert [replica["batch"] for replica in plan_of(step.folder)["replicas"]] == overrides["batch.per_node"]
+
+
+@pytest.fixture(scope="module")
+def heavy(tmp_path_factory):
+    """Six blocks of 12 MB, so that the weights decide what fits."""
+    return write_model(
+        tmp_path_factory.mktemp("heavy"),
+        "llama",
+        hidden_size=1024,
+        intermediate_size=64,
+        num_hidden_layers=6,
+        head_dim=224,
+    )
+
+
+@pytest.mark.parametrize(
+    ("launcher", "memory", "layout"),
+    [
+        ("mpirun", [200, 80, 80], [1, 2]),
+        ("ring", [80, 80, 200], [2, 1]),
+        ("mpirun", [45, 68, 56], [3]),
+        ("mpirun", [66], [1]),
+    ],
+)
+def test_memory_alone_decides_the_layout(tmp_path, heavy, rows, launcher, memory, layout):
+    overrides = {"runtime.memory": [f"{size}MB" for size in memory], "data.max_length": 96}
+    step = one_step(tmp_path, heavy, rows, overrides, ranks=len(memory), launcher=launcher, hooks=CHECKED)
+    step.assert_exact()
+    assert depths(step.folder) == layout
+    stages = [stage for replica in plan_of(step.folder)["replicas"] for stage in replica["stages"]]
+    assert any(stage["streamed"] for stage in stages) == (len(memory) == 1)
+    assert layout != [3] or len({stage["layers"][1] - stage["layers"][0] for stage in stages}) > 1
+    for stage in stages:
+        assert metrics(step.folder)[0]["peak_memory"][stage["rank"]] <= stage["memory"] <= stage["limit"]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "ring"])
+def test_messages_of_16_mb(tmp_path, tiny, launcher):
+    """Both back ends block on sends of this size, which deadlocks a naive schedule."""
+    model = tiny(
+        hidden_size=32768,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        head_dim=8,
+    )
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": letter * 132}) + "\n" for letter in "abcd"))
+    overrides = {"runtime.stages": 2, "runtime.micro_batches": 4, "batch.size": 4}
+    one_step(tmp_path, model, tmp_path / "rows.jsonl", overrides, ranks=2, launcher=launcher).assert_exact()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_dropout_is_the_same_in_every_layout(tmp_path, tiny, rows, family):
+    def step(name, overrides, **launching):
+        return one_step(
+            tmp_path / name, tiny(family), rows, {"lora.dropout": 0.3, "lora.layers": 3, **overrides}, **launching
+        )
+
+    alone = step("alone", {"runtime.frozen_cache": "never"})
+    assert relative_error(alone.gradient, alone.plain_gradient) > 0.1
+    for other in (
+        step(
+            "recomputed",
+            {"runtime.checkpointing": "always", "runtime.micro_batches": 4, "runtime.frozen_cache": "always"},
+        ),
+        step("replicas", {"batch.per_node": [1, 2, 4]}, ranks=3),
+        step("pipeline", {"runtime.stages": 2, "runtime.frozen_cache": "never"}, ranks=2),
+    ):
+        assert relative_error(other.gradient, alone.gradient) < 1e-4
+
+
+def test_a_mac_beside_a_cpu_host(tmp_path, tiny, rows):
+    overrides = {"runtime.stages": 2, "batch.per_node": {"host0": 3, "Host1.local": 4}}
+    step = one_step(tmp_path, tiny(dtype="float16"), rows, overrides, ranks=2, hooks={"metal": [0], "apart": True})
+    step.assert_exact(1e-2)
+
+
+def test_a_bare_mpirun_leaves_one_working_rank_per_gpu(tmp_path, tiny, rows):
+    step = one_step(tmp_path, tiny(), rows, ranks=3, hooks={"metal": [0, 1, 2]})
+    step.assert_exact()
+    (replica,) = plan_of(step.folder)["replicas"]
+    assert [(stage["rank"], stage["limit"]) for stage in replica["stages"]] == [(0, 48000 * 2**20)]
+
+
+def test_a_family_that_cannot_be_cut_is_refused_a_pipeline(tmp_path, tiny, rows):
+    words = settings(
+        {"model": tiny("gemma4_text"), "data.train": rows, "output": tmp_path / "run", "runtime.stages": 2}
+    )
+    assert "gemma4_text models can't be cut" in run("train", *words, ranks=2, status=2).stderr
