@@ -27,6 +27,7 @@ class Prepared:
 
     tokens: int
     total: int
+    peak_memory: tuple[int, ...]  # by rank
 
 
 @dataclass(frozen=True)

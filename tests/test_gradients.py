@@ -109,7 +109,7 @@ def test_repeated_nested_and_very_short_examples(tmp_path, tiny):
     one_step(tmp_path, tiny(), tmp_path / "rows.jsonl").assert_exact()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 6e-2), ("float16", 1e-2), ("float32", 1e-4)])
 def test_the_path_that_gpus_take(tmp_path, tiny, rows, family, dtype, tolerance):
     step = one_step(tmp_path, tiny(family, dtype=dtype), rows, hooks={"metal": [0]})

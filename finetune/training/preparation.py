@@ -24,7 +24,7 @@ def prepare(world: World, job: Job, source: Source | None) -> Iterator[Prepared]
         (len(places), int(source.used_lengths[places].sum())) if source else None, tuple[int, int]
     )
     done = 0
-    yield Prepared(done, total)
+    yield Prepared(done, total, tuple(world.gather(mx.get_peak_memory(), int)))
     for start in range(0, count, size):
         batch = None
         if source:
@@ -42,6 +42,7 @@ def prepare(world: World, job: Job, source: Source | None) -> Iterator[Prepared]
         if source and source.cache:
             source.cache.put(batch.examples, [state for state in states if state is not None])
         done += batch.tokens - len(batch.examples)
-        yield Prepared(done, total)
+        yield Prepared(done, total, tuple(world.gather(mx.get_peak_memory(), int)))
     job.network.release_all()
     mx.clear_cache()
+    mx.reset_peak_memory()  # training has a plan of its own
