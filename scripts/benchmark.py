@@ -56,7 +56,9 @@ def compare(name: str, task: dict, sides: list[str], rounds: int, flops: float) 
             if task["epochs"] > 1:
                 parts.append(f"{seconds(side, task['steps']) / seconds('finetune', task['steps']):.2f}x from epoch 2")
         if "memory" in result:
-            parts.append(f"{result['memory'] / 2**20:.0f} MB above the weights (ours {ours['memory'] / result['memory']:.0%})")
+            parts.append(
+                f"{result['memory'] / 2**20:.0f} MB above the weights (ours {ours['memory'] / result['memory']:.0%})"
+            )
             parts.append(f"{result['work'] / ours['work']:.2f}x our matmul work")
             parts.append(f"{result['work'] / seconds(side) / flops:.0%} of the matmul rate")
         print(f"  {side:14} {', '.join(parts)}", flush=True)
@@ -68,7 +70,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the public data sets")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:7])
-    parser.add_argument("--peers", nargs="*", choices=["mlx-lm", "mlx-lm-sorted", "peft", "finetune-4bit"], default=["mlx-lm"])
+    parser.add_argument(
+        "--peers", nargs="*", choices=["mlx-lm", "mlx-lm-sorted", "peft", "finetune-4bit"], default=["mlx-lm"]
+    )
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
 

@@ -109,7 +109,9 @@ def mlx_lm(task: dict, sort: bool = False) -> dict:
             adapter_file=f"{task['scratch']}/adapters.safetensors",
             grad_checkpoint=checkpointing,
         )
-        trainer.train(model, optimizers.Adam(RATE), data, None, arguments, iterate_batches=batches, training_callback=Clock())
+        trainer.train(
+            model, optimizers.Adam(RATE), data, None, arguments, iterate_batches=batches, training_callback=Clock()
+        )
 
     np.random.seed(0)
     run([(tokens[:20], 1) for tokens, _ in pairs], 1, task["checkpointing"])  # checkpointing stays switched on
@@ -132,7 +134,9 @@ def peft(task: dict) -> dict:
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     if task["checkpointing"]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=RANK * SCALE, target_modules=targets, layers_to_transform=top))
+    model = get_peft_model(
+        model, LoraConfig(r=RANK, lora_alpha=RANK * SCALE, target_modules=targets, layers_to_transform=top)
+    )
     model.train()
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], RATE)
 
@@ -149,7 +153,9 @@ def peft(task: dict) -> dict:
 
     examples, size = task["examples"], task["batch"]
     step([(tokens[:20], 1) for tokens, _ in examples[:size]])
-    return {"steps": [step(examples[i : i + size]) for _ in range(task["epochs"]) for i in range(0, len(examples), size)]}
+    return {
+        "steps": [step(examples[i : i + size]) for _ in range(task["epochs"]) for i in range(0, len(examples), size)]
+    }
 
 
 def matmul_rate(_: dict) -> dict:
