@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 import psutil
 
 from finetune.recipe.schema import MB
@@ -81,18 +83,37 @@ def container_limits(root: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
 
 def reserve(peak: int, cache_bytes: int) -> None:
     """Keeps a run's memory resident, and bounds the allocator's cache, which otherwise grows until a Mac crashes."""
+    if current().kind == "cpu" and sys.platform == "linux":
+        _keep_heap(peak)
+        return
     mx.set_cache_limit(cache_bytes)
     if current().kind == "metal":  # MLX raises above the working set
         mx.set_wired_limit(min(peak + cache_bytes, report()["max_recommended_working_set_size"]))
-    elif current().kind == "cpu" and sys.platform == "linux":
-        # glibc hands large blocks back to the kernel, and each step would then fault its activations in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 32 * MB)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, min(cache_bytes, 2**31 - 1))  # M_TRIM_THRESHOLD
+
+
+def _keep_heap(size: int) -> None:
+    """Page faults cost a tenth of a step. MLX's cache reuses only buffers of like size, so glibc's heap takes its
+    place: it reuses any, is never handed back to the kernel, and is backed by huge pages."""
+    mx.set_cache_limit(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.mallopt(-4, 0)  # M_MMAP_MAX
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    if start := libc.malloc(ctypes.c_size_t(size)):  # untouched, so it takes no memory yet
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def activation_type(stored: mx.Dtype) -> mx.Dtype:
     return stored if current().is_gpu else mx.float32
+
+
+def exp_now(x: mx.array) -> mx.array:
+    """For an `x` that no gradient passes through. On a CPU, NumPy's vectorised `exp` is several times as fast."""
+    if current().is_gpu:
+        return mx.exp(x)
+    mx.eval(x)
+    return mx.array(np.exp(np.asarray(x)))
 
 
 def exp(x: mx.array) -> mx.array:

@@ -38,15 +38,16 @@ def measure(side: str, task: dict) -> dict | None:
 def compare(name: str, task: dict, sides: list[str], rounds: int, flops: float) -> dict[str, float]:
     """Prints a line for each side, and returns how many times as fast finetune is."""
     runs = [{side: measure(side, task) for side in sides} for _ in range(rounds)]
+    runs.append({"finetune": measure("finetune", task)})  # so ours bracket the peers, should the machine's speed drift
     tokens = sum(len(tokens) for tokens, _ in task["examples"]) * task["epochs"]
     ours, ratios = runs[0]["finetune"], {}
 
     def seconds(side: str, first_step: int = 0) -> float:
-        return median(sum(run[side]["steps"][first_step:]) for run in runs)
+        return median(sum(run[side]["steps"][first_step:]) for run in runs if side in run)
 
     print(f"{name}: {tokens} real tokens")
     for side in sides:
-        if not all(run[side] for run in runs):
+        if not all(run[side] for run in runs[:-1]):
             print(f"  {side:14} was killed, as when memory runs out")
             continue
         result, ratios[side] = runs[0][side], seconds(side) / seconds("finetune")

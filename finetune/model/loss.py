@@ -32,7 +32,7 @@ def linear_head_loss(hidden: mx.array, head: Matrix, labels: mx.array, gradient:
         correct = mx.where(here, picked, correct)
         previous, top = top, mx.maximum(top, logits.max(axis=1, keepdims=True))
         shrink = device.exp(previous - top)
-        weights = device.exp(mx.put_along_axis(logits, at, mx.where(here, -mx.inf, picked), axis=1) - top)
+        weights = device.exp_now(mx.put_along_axis(logits, at, mx.where(here, -mx.inf, picked), axis=1) - top)
         others = others * shrink + weights.sum(axis=1, keepdims=True)
         if gradient:
             pull = pull * shrink + rows.times(weights.astype(hidden.dtype), transpose=False)

@@ -67,6 +67,8 @@ class LowRank:
             return (g @ a.T).astype(flat.dtype), flat.astype(mx.float32).T @ g
 
         narrow = with_gradient(flat.astype(mx.float32) @ a, [flat, a], backward) * self.scale
+        if y.dtype == mx.float32:
+            return mx.addmm(y.reshape(len(flat), -1), narrow, self.b).reshape(y.shape)
         return y + (narrow @ self.b).astype(y.dtype).reshape(y.shape)
 
 

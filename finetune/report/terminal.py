@@ -13,7 +13,7 @@ from finetune.events import Ended, Evaluated, Event, Note, Prepared, Started, St
 from finetune.report.plan_table import plan_text
 
 LINE_SECONDS = 10
-FORMAT = "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+FORMAT = "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt} {unit}{postfix}, {remaining} left"
 
 
 class Terminal:
@@ -34,7 +34,7 @@ class Terminal:
             case Note():
                 self._say(event.text)
             case Prepared():
-                self._advance("prepare", 0, event.tokens, event.total, "tokens")
+                self._advance("prepare", 0, event.tokens, event.total, "")
             case Stepped():
                 assert self._started
                 self._recent.append(event)
@@ -58,6 +58,7 @@ class Terminal:
                 total=total,
                 initial=first,
                 desc=name,
+                unit="steps" if pace else "tokens",
                 file=sys.stderr if self._live else io.StringIO(),
                 mininterval=0.1 if self._live else LINE_SECONDS,
                 bar_format=FORMAT,

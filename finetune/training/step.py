@@ -1,5 +1,6 @@
 """One rank's part of a batch, in any layout: a single host is one replica of one stage."""
 
+import gc
 import math
 from dataclasses import dataclass, field
 
@@ -39,6 +40,7 @@ class Worker:
             device.reserve(place.stage.memory, cache_bytes(place.stage))
             self.stage = Stage(job.network, job.adapters, driver_for(job.size), place.stage)
             self.stage.load()
+            gc.freeze()  # or each collection during a step walks through everything that was imported
             self._below, self._above = (
                 None if peer is None else Link(world, peer, job.wire_type) for peer in (place.previous, place.next)
             )

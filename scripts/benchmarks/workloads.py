@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.data.dataset import load_dataset
+from finetune.data.tokenizer import Tokenizer
 from finetune.recipe import DataRecipe
 
 
@@ -73,10 +74,8 @@ def write_sample(workload: Workload, data: Path, model: Path, folder: Path) -> l
 
     rows, chance = read_rows(workload.source, data), random.Random(0)
     if workload.source == "text":
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-        chosen = [{"text": tokenizer.decode(tokenizer.encode(rows[0]["text"]).ids[: workload.longest - 8])}]
+        tokenizer = Tokenizer(model)
+        chosen = [{"text": tokenizer.decode(tokenizer.encode(rows[0]["text"])[: workload.longest - 8])}]
     else:
         chance.shuffle(rows)
         lengths = [len(example.tokens) for example in examples(rows, "all.jsonl", 2**20)]
