@@ -5,6 +5,7 @@ from pathlib import Path
 
 from finetune.planning.plan import Plan
 from finetune.recipe import Recipe
+from finetune.scaling import Measurements
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Started:
     hosts: tuple[str, ...]  # by rank
     step: int  # done before this start
     steps: int
+    baseline: Measurements | None = None
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,21 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Preference:
+    accuracy: float  # the share of pairs whose margin is above zero; a tie counts half
+    margin: float  # the mean
+
+
+@dataclass(frozen=True)
+class AgainstBaseline:
+    speed_up: float
+    efficiency: float
+
+
+@dataclass(frozen=True)
 class Stepped:
     step: int
-    loss: float  # the mean over the step's targets, before the update
+    loss: float  # the mean over the step's targets or pairs, before the update
     grad_norm: float  # before clipping
     lr: float
     tokens: int
@@ -46,12 +60,15 @@ class Stepped:
     compute_seconds: tuple[float, ...]
     transfer_seconds: tuple[float, ...]
     wait_seconds: tuple[float, ...]
+    against_baseline: AgainstBaseline | None = None
+    preference: Preference | None = None
 
 
 @dataclass(frozen=True)
 class Evaluated:
     step: int
     loss: float
+    preference: Preference | None = None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,11 @@ import pytest
 # Before MLX is imported, so that it gets the real BLAS. Tolerances are for float32, so GPUs are used only on request.
 os.environ.setdefault("FINETUNE_DEVICE", "cpu")
 import finetune.device
+import finetune.model.probe
 
 finetune.device.current()
+# A probe's time doesn't matter to most tests, and there are hundreds of them.
+finetune.model.probe.TIMING_SECONDS = 0.01
 pytest.register_assert_rewrite("support")
 
 
@@ -19,6 +22,15 @@ def isolated(tmp_path, monkeypatch):
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def job(tmp_path, tiny, rows):
+    """A six-step run on a tiny model; see `support.jobs.Job`."""
+    from support.jobs import Job
+
+    values = {"model": tiny(), "data.train": rows, "data.valid": 0.2, "output": tmp_path / "run", "batch.size": 6}
+    return Job(values | {"lora.rank": 4, "optimizer.lr": 1e-3, "train.steps": 6})
 
 
 @pytest.fixture(scope="session")

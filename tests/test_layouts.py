@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.launch import metrics, plan_of, run, settings
-from support.models import write_model
+from support.models import FAMILIES, write_model
 from support.reference import one_step, relative_error
 
 CHECKED = {"nothing_pending": True}
@@ -34,9 +34,7 @@ def depths(folder, key="replicas"):
         ("ring", [3], {}, {**TOP, "lora.layers": 1}),
         ("mpirun", [2, 2], QUANTISED, TOP),
         ("ring", [2, 2], UNTIED, CACHED),
-        ("mpirun", [2], {"family": "gemma3_text"}, {}),
-        ("mpirun", [2], {"family": "deepseek_v3"}, {}),
-        ("mpirun", [2], {"family": "gpt2"}, {}),
+        ("mpirun", [2], QUANTISED, {"lora.variant": "dora", "runtime.streaming": "always"}),
     ],
     ids=lambda value: value if isinstance(value, str) else json.dumps(value),
 )
@@ -47,6 +45,13 @@ def test_layout(tmp_path, tiny, rows, launcher, layout, model, overrides):
     assert depths(step.folder) == layout
     if "batch.per_node" in overrides:
         assert [replica["batch"] for replica in plan_of(step.folder)["replicas"]] == overrides["batch.per_node"]
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama", "gemma4_text"}))
+def test_family_in_a_pipeline(tmp_path, tiny, rows, family):
+    step = one_step(tmp_path, tiny(family), rows, {"runtime.stages": 2}, ranks=2, hooks=CHECKED)
+    step.assert_exact()
+    assert depths(step.folder) == [2]
 
 
 @pytest.fixture(scope="module")

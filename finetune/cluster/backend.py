@@ -31,6 +31,12 @@ def open_group(launch: Launch) -> Any:
 
 
 def _point_mlx_at_mpi() -> None:
+    os.environ["MLX_MPI_LIBNAME"] = find_mpi()
+    os.environ["OMPI_MPI_THREAD_LEVEL"] = "3"  # sends and receives run on streams of their own
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+
+
+def find_mpi() -> str:
     """MLX opens `libmpi` by name, which fails for the wheel's copy; mpi4py knows how to find it."""
     import mpi4py
 
@@ -45,6 +51,4 @@ def _point_mlx_at_mpi() -> None:
     ctypes.CDLL(None).dladdr(ctypes.cast(ctypes.CDLL(MPI.__file__).MPI_Init, ctypes.c_void_p), ctypes.byref(found))
     if "Open MPI" not in MPI.Get_library_version():
         raise OSError(f"{found.path.decode()} is not Open MPI")
-    os.environ["MLX_MPI_LIBNAME"] = found.path.decode()
-    os.environ["OMPI_MPI_THREAD_LEVEL"] = "3"  # sends and receives run on streams of their own
-    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    return found.path.decode()

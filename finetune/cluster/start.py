@@ -21,7 +21,7 @@ from finetune.errors import UserError
 JOIN_SECONDS = 120
 
 
-def run_on_cluster(work: Callable[[World], int | None]) -> int:
+def run_on_cluster(work: Callable[[World], int | None], same_software: bool = True) -> int:
     """Calls `work` on every working rank and returns its exit status. An error on any rank ends all of them at once."""
     device.current()
     _stay_awake()
@@ -30,7 +30,9 @@ def run_on_cluster(work: Callable[[World], int | None]) -> int:
         return work(everyone) or 0
     watch = everyone.watch
     try:
-        _require_same_software(everyone)
+        differences = software_differences(everyone.names, everyone.gather(software(), dict[str, str]))
+        if differences and same_software:
+            everyone.refuse(differences[0])
         world = _working(everyone, seats)
         if world is None:
             while not watch.barrier():
@@ -81,14 +83,13 @@ def _join() -> tuple[World, list[Seat]]:
     return world, seats
 
 
-def _require_same_software(world: World) -> None:
-    found = world.gather(software(), dict[str, str])
-    for host, theirs in zip(world.names, found, strict=True):
-        for name, ours in found[0].items():
-            if theirs[name] != ours and world.is_root:
-                raise UserError(
-                    f"{world.names[0]} has {name} {ours}, but {host} has {theirs[name]}: install the same on all hosts"
-                )
+def software_differences(hosts: list[str], found: list[dict[str, str]]) -> list[str]:
+    return [
+        f"{hosts[0]} has {name} {ours}, but {host} has {theirs[name]}: install the same on all hosts"
+        for host, theirs in zip(hosts, found, strict=True)
+        for name, ours in found[0].items()
+        if theirs[name] != ours
+    ]
 
 
 def _working(everyone: World, seats: list[Seat]) -> World | None:

@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter
 
 from finetune.cluster.watch import Watch
+from finetune.errors import UserError
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -47,6 +48,13 @@ class World:
         start = time.perf_counter()
         self.watch.barrier()
         self.seconds["wait"] += time.perf_counter() - start
+
+    def refuse(self, message: str) -> NoReturn:
+        """For a fault that all ranks have found: rank 0 says it, and that ends the others."""
+        if self.is_root:
+            raise UserError(message)
+        while True:
+            self.barrier()
 
     @contextmanager
     def blocked(self, account: Literal["transfer", "wait"]) -> Iterator[None]:

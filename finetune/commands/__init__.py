@@ -8,9 +8,18 @@ from importlib import import_module
 from typing import NoReturn
 
 from finetune.cluster.launcher import launch
+from finetune.commands.lora_flags import SETTINGS
 from finetune.errors import UserError
 
-ON_ALL_RANKS = {"train", "plan"}  # under a launcher, the other commands run on rank 0 alone
+ON_ALL_RANKS = {
+    "train",
+    "plan",
+    "doctor",
+    "scale",
+    "eval",
+    "generate",
+    "lora",
+}  # under a launcher, the other commands run on rank 0 alone
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,20 +30,61 @@ class _Parser(argparse.ArgumentParser):
 def _commands() -> dict[str, _Parser]:
     commands: dict[str, _Parser] = {}
 
-    def command(name: str, purpose: str, *, recipe: bool = False, json: bool = False) -> _Parser:
+    def command(name: str, purpose: str, *, recipe: bool = False, run: bool = False, json: bool = False) -> _Parser:
         parser = commands[name] = _Parser(prog=f"finetune {name}", description=purpose)
         if recipe:
             parser.add_argument("recipe", nargs="*", metavar="RECIPE | KEY=VALUE", help="a YAML file, and overrides")
+        if run:
+            parser.add_argument("run", metavar="RUN", help="a run's folder")
+            if name == "export":
+                parser.add_argument("folder", metavar="DIR", help="a new folder to write")
+            parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="changes to its recipe")
         if json:
             parser.add_argument("--json", action="store_true", help="print only JSON")
         return parser
 
-    command("train", "train an adapter; run again, it resumes", recipe=True)
+    init = command("init", "write a starter recipe")
+    init.add_argument("file", nargs="?", default="recipe.yaml", metavar="FILE", help="default: %(default)s")
+    init.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    init.add_argument("--data", default="train.jsonl", help="default: %(default)s")
+    command("data", "check every row, and show what will be trained", recipe=True, json=True)
+    command("doctor", "check every host and link", recipe=True, json=True)
     plan = command("plan", "show who would hold what, without loading weights", recipe=True, json=True)
     plan.add_argument(
         "--hosts", metavar="192GB,64GB", help="plan for Macs with this RAM; RAM:USABLE states the usable part"
     )
-    command("data", "check every row, and show what will be trained", recipe=True, json=True)
+    train = command("train", "train an adapter; run again, it resumes", recipe=True)
+    train.add_argument(
+        "--baseline", action="store_true", help="only time each host alone, for later runs to compare with"
+    )
+    scale = command("scale", "time 1, 2, ... N nodes, and name the bottleneck", recipe=True, json=True)
+    scale.add_argument("--fixed", choices=["node", "global"], default="node", help="which batch size stays the same")
+    scale.add_argument("--steps", type=int, help="timed steps on all nodes; fewer nodes take the same examples")
+    report = command("report", "write one HTML page about runs")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html, in the folder of a single run")
+    command("eval", "loss and perplexity of the base and the tuned model", run=True, json=True)
+    generate = command("generate", "answer a prompt with the base and the tuned model", run=True, json=True)
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--max-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    generate.add_argument("--only", choices=["base", "tuned"])
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    export = command("export", "write the adapter for PEFT or llama.cpp, or fuse it into the model", run=True)
+    export.add_argument("--to", required=True, choices=["peft", "fused", "gguf"])
+    export.add_argument(
+        "--bits", type=int, choices=[32, 16, 8, 4], help="of the fused matrices; the default keeps what was learned"
+    )
+    export.add_argument(
+        "--base", metavar="NAME", help="for the Modelfile: Ollama's name for the base, or its GGUF file"
+    )
+    lora = command("lora", "take mlx_lm.lora's flags and YAML, print the equivalent recipe, and run it")
+    lora.add_argument("-c", "--config", metavar="YAML")
+    for name, setting in SETTINGS.items():
+        if setting.kind is bool:
+            lora.add_argument(f"--{name.replace('_', '-')}", action="store_true", default=None)
+        elif setting.kind is not dict:
+            lora.add_argument(f"--{name.replace('_', '-')}", type=setting.kind)
     cache = command("cache", "list the caches on this host")
     cache.add_argument("--clear", action="store_true", help="delete them")
     return commands

@@ -5,18 +5,18 @@ import json
 import os
 import sys
 
-from finetune.data.dataset import load_dataset
 from finetune.data.preview import example_json, report
 from finetune.data.tokenizer import Tokenizer
 from finetune.model.files import describe_model
 from finetune.recipe.reading import read_recipe
+from finetune.training.source import read_data
 
 
 def run(args: argparse.Namespace) -> None:
     recipe = read_recipe(args.recipe)
-    folder = describe_model(recipe.model).folder
-    dataset = load_dataset(recipe.data, folder, recipe.seed)
-    tokenizer = Tokenizer(folder)
+    files = describe_model(recipe.model, remote_code=recipe.remote_code)
+    dataset = read_data(recipe, files)
+    tokenizer = Tokenizer(files.folder, recipe.remote_code)
     if args.json:
         for note in dataset.notes:
             print(note, file=sys.stderr)

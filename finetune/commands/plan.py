@@ -13,9 +13,9 @@ from finetune.recipe import Recipe
 from finetune.recipe.reading import read_recipe
 from finetune.report.plan_table import plan_text
 from finetune.training.arranging import arrange, workload
-from finetune.training.job import Model, read_data, with_node_batches
+from finetune.training.job import Model, with_node_batches
 from finetune.training.run import plan_job
-from finetune.training.source import Source
+from finetune.training.source import Source, read_data
 
 
 def run(args: Namespace) -> int:
@@ -38,7 +38,7 @@ def _live(world: World, args: Namespace) -> None:
 
 def _open(recipe: Recipe, names: list[str]) -> tuple[Recipe, Model, Source | None]:
     recipe = with_node_batches(recipe, names)
-    files = describe_model(recipe.model)
+    files = describe_model(recipe.model, remote_code=recipe.remote_code)
     model = Model.open(recipe, files)
     return recipe, model, Source(recipe, read_data(recipe, files)) if files.has_tokenizer() else None
 

@@ -20,14 +20,14 @@ from finetune.errors import UserError
 from finetune.recipe import DataRecipe
 from finetune.storage import cache_folder, replacing
 
-TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*")
+TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "additional_chat_templates/*")
 
 
 def cached_examples(
-    files: Sequence[DataFile], data: DataRecipe, model_folder: Path, tokenizer: Callable[[], Tokenizer]
+    files: Sequence[DataFile], data: DataRecipe, paired: bool, model_folder: Path, tokenizer: Callable[[], Tokenizer]
 ) -> tuple[Examples, Tally]:
     """The examples of `files`. `tokenizer` is slow to load, so it is only called if they must be prepared."""
-    settings = [data.columns, data.system, data.train_on, data.max_length]
+    settings = [data.columns, data.system, data.train_on, data.max_length, paired]
     names = [[file.name, str(file.path.resolve())] for file in files]
     # A folder for each use of the files: an edited file replaces its old examples, and doesn't add to them.
     folder = cache_folder("data") / _digest([names, str(model_folder.resolve()), settings])
@@ -42,7 +42,7 @@ def cached_examples(
         with FileLock(folder.with_suffix(".lock")):
             if found := _load(folder, state):
                 return found
-            tally = _build(folder, state, files, data, tokenizer())
+            tally = _build(folder, state, files, data, paired, tokenizer())
             return open_examples(folder), tally
     except OSError as error:
         raise UserError(
@@ -59,12 +59,14 @@ def _load(folder: Path, state: str) -> tuple[Examples, Tally] | None:
     return None
 
 
-def _build(folder: Path, state: str, files: Sequence[DataFile], data: DataRecipe, tokenizer: Tokenizer) -> Tally:
+def _build(
+    folder: Path, state: str, files: Sequence[DataFile], data: DataRecipe, paired: bool, tokenizer: Tokenizer
+) -> Tally:
     shutil.rmtree(folder, ignore_errors=True)  # a run that has the old files mapped keeps them
     folder.mkdir()
     tally = Tally()
     try:
-        write_examples(folder, prepare(files, data, tokenizer, tally))
+        write_examples(folder, prepare(files, data, paired, tokenizer, tally))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -14,6 +14,8 @@ PARTS = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "user"),
     "completion": ("completion", "output", "response", "solution", "answer", "assistant"),
     "text": ("text",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
     "input": ("input", "context"),
     "history": ("history",),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
@@ -21,10 +23,15 @@ PARTS = {
     "tools": ("tools", "functions"),
 }
 # Each shape's required parts, and its optional ones.
-SHAPES = {
+SHAPES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("messages",): ("system", "tools"),
     ("prompt", "completion"): ("system", "tools", "input", "history", "reasoning"),
     ("text",): (),
+}
+PREFERENCE_SHAPES = {
+    ("messages", "chosen", "rejected"): ("system", "tools"),
+    ("prompt", "chosen", "rejected"): ("system", "tools", "input", "history"),
+    ("chosen", "rejected"): ("system", "tools"),
 }
 # Beside `text`, these say that the text is half of a pair.
 LABELS = ("label", "labels", "label_text", "category", "class", "intent", "sentiment", "target", "summary")
@@ -43,19 +50,23 @@ def plain_name(name: str) -> str:
 class Columns:
     """Recognises rows by their keys."""
 
-    def __init__(self, assigned: Mapping[str, str]) -> None:
+    def __init__(self, assigned: Mapping[str, str], paired: bool = False) -> None:
+        self._paired = paired
         self._assigned = {plain_name(part): name for part, name in assigned.items()}
         for part in self._assigned:
             if part not in PARTS:
                 meant = [known for known, names in PARTS.items() if part in names]
                 hint = f"did you mean {meant[0]}?" if meant else suggest(part, PARTS)
                 raise UserError(f"data.columns maps a part to a column's name, and {part} is no part: {hint}")
-        self._shapes = [needed for needed in SHAPES if self._assigned.keys() <= {*needed, *SHAPES[needed]}]
+        shapes = PREFERENCE_SHAPES if paired else SHAPES
+        self._shapes = {needed: rest for needed, rest in shapes.items() if self._assigned.keys() <= {*needed, *rest}}
         if not self._shapes:
-            raise UserError(
-                f"data.columns has {' and '.join(self._assigned)}, which don't go together: "
-                "give messages, or prompt and completion, or text alone"
+            valid = (
+                "for this objective, give chosen and rejected, with prompt or messages"
+                if paired
+                else "give messages, or prompt and completion, or text alone (chosen and rejected need objective=dpo)"
             )
+            raise UserError(f"data.columns has {' and '.join(self._assigned)}, which don't go together: {valid}")
         self.layout = lru_cache(maxsize=256)(self._layout)
 
     def score(self, keys: tuple[str, ...]) -> int:
@@ -81,15 +92,16 @@ class Columns:
             if plain_name(name) not in by_name:
                 raise RowError(f"data.columns.{part} is {name}, but the row's columns are: {_listed(keys)}")
         assigned = {part: name if name in keys else key_of(name) for part, name in self._assigned.items()}
-        if not assigned and {"chosen", "rejected"} <= by_name.keys():
+        if not assigned and not self._paired and {"chosen", "rejected"} <= by_name.keys():
             raise RowError(
-                "the row is a preference pair (chosen and rejected), not a supervised example: to train on the chosen "
-                f"answers, add data.columns={_pair_line(_prompt_among(keys), key_of('chosen'))}"
+                "the row is a preference pair (chosen and rejected), not a supervised example: set objective=dpo or "
+                "orpo, or to train on the chosen answers, add "
+                f"data.columns={_pair_line(_prompt_among(keys), key_of('chosen'))}"
             )
         for needed in self._shapes:
             columns = dict(assigned)
             # Whoever names the prompt's column has said what the prompt is.
-            optional = [part for part in SHAPES[needed] if part != "input" or "prompt" not in assigned]
+            optional = [part for part in self._shapes[needed] if part != "input" or "prompt" not in assigned]
             for part in (*needed, *optional):
                 free = (key_of(name) for name in PARTS[part] if name in by_name)
                 if part not in columns and (found := next((key for key in free if key not in columns.values()), None)):
@@ -99,6 +111,11 @@ class Columns:
                 if "text" in columns and not assigned:
                     _refuse_half_pair(columns["text"], unused)
                 return Layout(columns, unused)
+        if self._paired:
+            raise RowError(
+                f"this objective needs preference pairs, but the row's columns are: {_listed(keys)}. Name them, as in "
+                "data.columns='{prompt: question, chosen: better, rejected: worse}', or set objective=sft"
+            )
         prompt = _prompt_among(keys)
         completion = next((key for key in reversed(keys) if key != prompt), None)
         line = _pair_line(prompt, completion) if completion else f"'{{text: {_quoted(prompt)}}}'"

@@ -28,16 +28,18 @@ class Dataset:
     sources: tuple[str, ...] = ()  # a line each for the training and validation data: which files, how many rows
 
 
-def load_dataset(data: DataRecipe, model_folder: Path, seed: int) -> Dataset:
+def load_dataset(
+    data: DataRecipe, model_folder: Path, seed: int, *, paired: bool = False, remote_code: bool = False
+) -> Dataset:
     """Checks and tokenises every row, or finds them in the cache. `seed` picks the rows that are held out."""
     source = find_sources(data.train, "train", with_valid=data.valid == "auto")
     valid_files = find_sources(data.valid, "valid").files if isinstance(data.valid, tuple) else source.own_valid
-    tokenizer = cache(lambda: Tokenizer(model_folder))
+    tokenizer = cache(lambda: Tokenizer(model_folder, remote_code))
     notes: list[str] = []
     sources: list[str] = []
 
     def load(key: str, files: Sequence[DataFile], *, may_be_empty: bool = False) -> Examples:
-        examples, tally = cached_examples(files, data, model_folder, tokenizer)
+        examples, tally = cached_examples(files, data, paired, model_folder, tokenizer)
         lines = tally.lines(key, data.max_length)
         if not len(examples) and (tally.rows or not may_be_empty):
             cause = "has no row with anything to train on" if tally.rows else "has no rows"
@@ -55,6 +57,8 @@ def load_dataset(data: DataRecipe, model_folder: Path, seed: int) -> Dataset:
             sources.append("data.valid: held out of data.train at random")
         elif data.valid:
             notes.append("data.valid: too few rows to hold any out, so there is no validation loss")
+    if data.max_valid:
+        valid = valid.where(_drawn(valid, data.max_valid, seed))
     if overlap := int(np.isin(valid.entries["digest"], train.entries["digest"]).sum()):
         notes.append(
             f"data.valid: {overlap:,} of {len(valid):,} examples also occur in training, which flatters their loss"
@@ -64,11 +68,15 @@ def load_dataset(data: DataRecipe, model_folder: Path, seed: int) -> Dataset:
 
 def _held_out(examples: Examples, share: float | str, seed: int) -> np.ndarray:
     """Which examples go to validation, for a share or "auto"."""
-    groups = np.unique(examples.entries["group"])
+    rows = len(np.unique(examples.entries["group"]))
     if isinstance(share, str):
-        count = min(AUTO_MOST, int(AUTO_SHARE * len(groups)))
-    else:
-        count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0
+        return _drawn(examples, min(AUTO_MOST, int(AUTO_SHARE * rows)), seed)
+    return _drawn(examples, min(max(1, round(share * rows)), rows - 1) if share else 0, seed)
+
+
+def _drawn(examples: Examples, count: int, seed: int) -> np.ndarray:
+    """Which examples belong to `count` groups drawn at random."""
+    groups = np.unique(examples.entries["group"])
     # RandomState's stream is frozen across NumPy releases; Generator's is not.
     chosen = np.random.RandomState([seed % 2**32, seed >> 32]).permutation(groups)[:count]
     return np.isin(examples.entries["group"], chosen)

@@ -10,7 +10,7 @@ from typing import Any
 
 from finetune.data.faults import RowError
 from finetune.data.passages import Passage, bare_passage, chat_passages, train_on_all, trained_turns
-from finetune.data.records import Chat
+from finetune.data.records import Chat, Record
 from finetune.data.template import Template
 from finetune.data.tokenizer import BLOCK, Tokenizer
 from finetune.recipe import DataRecipe
@@ -26,6 +26,7 @@ class Draft:
     document: str = ""
     passages: list[Passage] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)  # keys of notes.NOTES
+    paired: bool = False  # its two passages are kept or left out together
 
     @property
     def size(self) -> int:
@@ -56,7 +57,11 @@ class Encoder:
     def _template(self) -> Template:
         return Template(self._tokenizer)
 
-    def draft(self, record: str | Chat) -> Draft:
+    def draft(self, record: Record) -> Draft:
+        if isinstance(record, tuple):
+            chosen, rejected = map(self.draft, record)
+            passages = chosen.passages + rejected.passages if chosen.passages and rejected.passages else []
+            return Draft("", passages, chosen.notes | rejected.notes, paired=True)
         draft = Draft(record if record.strip() else "") if isinstance(record, str) else self._chat_draft(record)
         if not draft.document and not draft.passages:
             draft.notes.add("empty")
@@ -112,9 +117,11 @@ class Encoder:
         elif draft.passages:
             fitted = [self._fitted(passage, next(passages), draft) for passage in draft.passages]
             kept = [example for example in fitted if example[0]]
+            if draft.paired and len(kept) != 2:
+                kept = []
             if not kept:
                 draft.notes = draft.notes - {"cut"} | {"beyond"}
-            if len(kept) > 1:
+            if len(kept) > 1 and not draft.paired:
                 draft.notes.add("rewritten")
             yield from kept
 

@@ -40,14 +40,20 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return common if common >= MIN_SHARED else 0
 
 
-def pack(examples: Sequence[Example], limit: int, count: int, share_prefixes: bool) -> list[MicroBatch]:
-    """`count` micro-batches of similar load, or more where one would pass `limit`, or fewer for lack of examples."""
+def pack(
+    examples: Sequence[Example], limit: int, count: int, share_prefixes: bool, paired: bool = False
+) -> list[MicroBatch]:
+    """`count` micro-batches of similar load, or more where one would pass `limit`, or fewer for lack of examples.
+
+    If `paired`, each example at an even place stays just before its neighbour.
+    """
     if not examples:
         return []
-    # In this order, two examples have in common the least of what the neighbours between them have.
-    ordered = sorted(examples, key=lambda example: example.tokens[:-1].tobytes())
-    common = np.array(_shared(ordered, share_prefixes))
-    lengths = np.array([len(example.tokens) - 1 for example in ordered])
+    units = [examples[i : i + 1 + paired] for i in range(0, len(examples), 1 + paired)]
+    # In this order, two units have in common the least of what the neighbours between them have.
+    ordered = sorted(units, key=lambda unit: _stem(unit).tobytes())
+    common = np.array(_shared([_stem(unit) for unit in ordered], share_prefixes))
+    lengths = np.array([load_of(unit, share_prefixes) for unit in ordered])
     needed = int(np.ceil((lengths - (1 - SHARED_COST) * common).sum() / limit))
     loads = np.zeros(min(len(ordered), max(count, needed)))
     homes = np.full(len(ordered), -1)
@@ -60,12 +66,19 @@ def pack(examples: Sequence[Example], limit: int, count: int, share_prefixes: bo
             loads, grown = np.append(loads, 0), np.append(grown, lengths[i])
         homes[i] = grown.argmin()
         loads[homes[i]] = grown.min()
-    return [micro_batch([ordered[i] for i in np.flatnonzero(homes == h)], share_prefixes) for h in np.unique(homes)]
+    members = ([example for i in np.flatnonzero(homes == home) for example in ordered[i]] for home in np.unique(homes))
+    return [micro_batch(part, share_prefixes) for part in members]
+
+
+def load_of(examples: Sequence[Example], share_prefixes: bool) -> float:
+    """The load of the micro-batch that these examples would make."""
+    inputs = [example.tokens[:-1] for example in examples]
+    return sum(map(len, inputs)) - (1 - SHARED_COST) * sum(_shared(inputs, share_prefixes))
 
 
 def micro_batch(examples: Sequence[Example], share_prefixes: bool) -> MicroBatch:
     """Lays `examples` out in one stream. Each shares what it can with the one before it."""
-    shared = _shared(examples, share_prefixes)
+    shared = _shared([example.tokens[:-1] for example in examples], share_prefixes)
     rows: list[np.ndarray] = []
     end = 0
     for example, common in zip(examples, shared, strict=True):
@@ -83,5 +96,11 @@ def micro_batch(examples: Sequence[Example], share_prefixes: bool) -> MicroBatch
     )
 
 
-def _shared(examples: Sequence[Example], share_prefixes: bool) -> list[int]:
-    return [0, *(common_prefix(a.tokens[:-1], b.tokens[:-1]) if share_prefixes else 0 for a, b in pairwise(examples))]
+def _stem(unit: Sequence[Example]) -> np.ndarray:
+    """The inputs that all its examples begin with."""
+    first = unit[0].tokens[:-1]
+    return first[: common_prefix(first, unit[1].tokens[:-1])] if len(unit) > 1 else first
+
+
+def _shared(inputs: Sequence[np.ndarray], share_prefixes: bool) -> list[int]:
+    return [0, *(common_prefix(a, b) if share_prefixes else 0 for a, b in pairwise(inputs))]

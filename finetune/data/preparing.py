@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -12,7 +13,7 @@ from finetune.data.encoding import Draft, Encoder
 from finetune.data.faults import RowError, excerpt, printable
 from finetune.data.notes import Tally
 from finetune.data.readers import read_rows
-from finetune.data.records import Chat, read_record
+from finetune.data.records import Record, read_record
 from finetune.data.sources import DataFile
 from finetune.data.tokenizer import Tokenizer
 from finetune.errors import UserError
@@ -25,11 +26,12 @@ Batch = list[tuple[DataFile, int, Draft]]  # with the file and line of each row
 
 
 def prepare(
-    files: Sequence[DataFile], data: DataRecipe, tokenizer: Tokenizer, tally: Tally
+    files: Sequence[DataFile], data: DataRecipe, paired: bool, tokenizer: Tokenizer, tally: Tally
 ) -> Iterator[tuple[int, list[int], bytearray]]:
     """(group, tokens, targets) of every example, in the files' order. Counts into `tally` as it goes."""
-    encoder, groups = Encoder(tokenizer, data), count()
-    for batch, (documents, passages) in _encoded(_batches(files, data, encoder, tally), encoder):
+    encoder, groups = Encoder(tokenizer, replace(data, train_on="last") if paired else data), count()
+    batches = _batches(files, data, Columns(data.columns, paired), encoder, tally)
+    for batch, (documents, passages) in _encoded(batches, encoder):
         encodings = iter(documents), iter(passages)
         for file, line, draft in batch:
             for number, (tokens, targets) in enumerate(encoder.examples(draft, *encodings)):
@@ -53,8 +55,9 @@ def _encoded(batches: Iterator[Batch], encoder: Encoder) -> Iterator[tuple[Batch
             yield done, encodings.result()
 
 
-def _batches(files: Sequence[DataFile], data: DataRecipe, encoder: Encoder, tally: Tally) -> Iterator[Batch]:
-    columns = Columns(data.columns)
+def _batches(
+    files: Sequence[DataFile], data: DataRecipe, columns: Columns, encoder: Encoder, tally: Tally
+) -> Iterator[Batch]:
     sizes = [file.path.stat().st_size for file in files]
     batch: Batch = []
     chars = passed = 0
@@ -90,7 +93,7 @@ def _drafts(
         previous_line = line
 
 
-def _record(row: Any, columns: Columns, data: DataRecipe, tally: Tally) -> str | Chat:
+def _record(row: Any, columns: Columns, data: DataRecipe, tally: Tally) -> Record:
     if row is None or row == {}:
         return ""
     if not isinstance(row, dict):

@@ -15,17 +15,43 @@ class Chat:
     bare: bool = False  # a prompt and its completion, which a model without a template gets as they are
 
 
-def read_record(row: dict[str, Any], layout: Layout, default_system: str | None) -> str | Chat:
-    """A document's text, or a chat. A pair with an empty side is a chat without messages."""
+Record = str | Chat | tuple[Chat, Chat]  # a document, a chat, or one with the chosen and one with the rejected answer
+
+
+def read_record(row: dict[str, Any], layout: Layout, default_system: str | None) -> Record:
     cells = {part: row[key] for part, key in layout.columns.items()}
     if "text" in cells:
         return as_text(cells["text"], "the text")
+    if "chosen" not in cells:
+        return _chat(cells, layout, default_system)
+    chosen, rejected = (_chat(_answered(cells, side), layout, default_system) for side in ("chosen", "rejected"))
+    if chosen.messages and rejected.messages and chosen.messages[:-1] != rejected.messages[:-1]:
+        raise RowError("chosen and rejected must be one chat with different last replies, but they differ earlier")
+    return chosen, rejected
+
+
+def _answered(cells: dict[str, Any], side: str) -> dict[str, Any]:
+    """The cells of a supervised row with that side's answer."""
+    if _side(cells[side], "assistant", f"the {side} answer")[0].role != "assistant":  # it is the whole chat
+        return {**cells, "messages": cells[side]}
+    if "messages" not in cells and "prompt" not in cells:
+        raise RowError(f"the {side} answer has no prompt: name its column in data.columns.prompt")
+    prompt = as_list(cells["messages"], "the messages") or "" if "messages" in cells else cells["prompt"]
+    return {
+        **{part: cell for part, cell in cells.items() if part != "messages"},
+        "prompt": prompt,
+        "completion": cells[side],
+    }
+
+
+def _chat(cells: dict[str, Any], layout: Layout, default_system: str | None) -> Chat:
+    """A pair with an empty side is a chat without messages."""
     tools = read_tools(cells["tools"]) if "tools" in cells else []
     if "messages" in cells:
         chat = Chat(read_messages(cells["messages"]), tools)
     else:
         messages = _pair(cells)
-        instructed = plain_name(layout.columns["prompt"]) == "instruction"
+        instructed = plain_name(layout.columns.get("prompt", "")) == "instruction"
         chat = Chat(messages, tools, bare=len(messages) == 2 and not instructed and isinstance(cells["prompt"], str))
     system = as_text(cells.get("system"), "the system prompt")
     system = system if system.strip() else default_system or ""

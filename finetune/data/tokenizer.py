@@ -16,18 +16,20 @@ _WORD_END = re.compile(r"(?<=\w) (?=\w)|(?<=\w)[\n\u3002\uff0c]")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, remote_code: bool = False) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent
         from transformers import AutoTokenizer
 
         self.folder = folder
         try:
-            self.stock: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.stock: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=remote_code, local_files_only=True
+            )
             self.backend = self.stock.backend_tokenizer
         except Exception as error:  # transformers raises many unrelated types
             raise UserError(
-                f"can't load the tokenizer in {folder}: it needs a tokenizer.json that works without the model's own "
-                f"code ({excerpt(error, 300)})"
+                f"can't load the tokenizer in {folder}: it needs a tokenizer.json, and remote_code=true if it has code "
+                f"of its own ({excerpt(error, 300)})"
             ) from error
         probe = self.backend.encode("a")
         if not any(sequence is not None for sequence in probe.sequence_ids):

@@ -14,7 +14,7 @@ import numpy as np
 
 from finetune.errors import UserError, suggest
 from finetune.model.network import Network
-from finetune.model.projections import LowRank, Matrix, Projection
+from finetune.model.projections import Experts, LowRank, Matrix, Projection
 from finetune.recipe import LoraRecipe
 
 ROUTERS = {"gate", "router", "wg", "shared_expert_gate"}
@@ -26,7 +26,7 @@ Dropout = Callable[[str, mx.array], mx.array]  # (a projection's name, its input
 class Layout:
     """The parts of one block's vector, by their names in mlx-lm's adapter format."""
 
-    shapes: dict[str, tuple[int, int]]
+    shapes: dict[str, tuple[int, ...]]
 
     @property
     def size(self) -> int:
@@ -43,7 +43,7 @@ class Layout:
 class Adapters:
     def __init__(self, network: Network, recipe: LoraRecipe) -> None:
         self.recipe = recipe
-        self._network = network
+        self.network = network
         depth = len(network.blocks)
         if recipe.layers != "all" and recipe.layers > depth:
             raise UserError(f"lora.layers is {recipe.layers}, but the model has {depth} blocks: use {depth} or all")
@@ -52,39 +52,63 @@ class Adapters:
         if recipe.targets != "all":
             keys = {key for projections in found.values() for key in projections}
             for target in recipe.targets:
-                if not any(_is_named(key, target) for key in keys):
+                if not any(_is_named(key, layer, target) for layers in found.values() for key, layer in layers.items()):
                     known = sorted({key.rpartition(".")[2] for key in keys})
                     raise UserError(
-                        f"lora.targets has {target}, which the adapted blocks lack: {suggest(target, known)}"
+                        f"lora.targets has {target}, which the adapted blocks lack: {suggest(target, [*known, 'all'])}"
                     )
         self._layers = {
             block: chosen
             for block, projections in found.items()
-            if (chosen := {key: layer for key, layer in projections.items() if self._is_target(key)})
+            if (chosen := {key: layer for key, layer in projections.items() if self._is_target(key, layer)})
         }
         if not self._layers:
             raise UserError(f"the adapted blocks of this {network.family} model have no linear layer to train")
+        self.layers = {name: layer for block in self._layers for name, layer in self._named(block)}
+        self.has_experts = any(isinstance(layer, Experts) for layer in self.layers.values())
+        if self.has_experts and (recipe.dropout or recipe.variant == "dora"):
+            raise UserError(
+                "lora.targets includes routed experts, which can't take lora.dropout or lora.variant=dora: "
+                "leave out one or the other"
+            )
         self.layouts = {block: self._layout(block) for block in self._layers}
+        self._squares: dict[str, mx.array] = {}  # for DoRA, of the blocks that have been `measured`
 
-    def _is_target(self, key: str) -> bool:
-        if self.recipe.targets != "all":
-            return any(_is_named(key, target) for target in self.recipe.targets)
-        return not {"experts", *ROUTERS}.intersection(key.split("."))
+    def _is_target(self, key: str, layer: Any) -> bool:
+        targets = ("all",) if self.recipe.targets == "all" else self.recipe.targets
+        return any(_is_named(key, layer, target) for target in targets)
+
+    def _named(self, block: int) -> list[tuple[str, Any]]:
+        return [(f"{self.network.block_names[block]}.{key}", layer) for key, layer in self._layers[block].items()]
 
     def _layout(self, block: int) -> Layout:
-        shapes: dict[str, tuple[int, int]] = {}
-        for key, layer in self._layers[block].items():
-            outputs, inputs = Matrix.of(layer).shape
-            name = f"{self._network.block_names[block]}.{key}"
-            shapes |= {f"{name}.lora_a": (inputs, self.recipe.rank), f"{name}.lora_b": (self.recipe.rank, outputs)}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, layer in self._named(block):
+            (outputs, inputs), rank = Matrix.of(layer).shape, self.recipe.rank
+            if isinstance(layer, Experts):
+                count = layer.num_experts
+                shapes |= {f"{name}.lora_a": (count, rank, inputs), f"{name}.lora_b": (count, outputs, rank)}
+            else:
+                shapes |= {f"{name}.lora_a": (inputs, rank), f"{name}.lora_b": (rank, outputs)}
+            if self.recipe.variant == "dora":
+                shapes[f"{name}.m"] = (outputs,)
         return Layout(shapes)
+
+    def measure(self, block: int) -> None:
+        """Notes what DoRA needs to know of a block's frozen matrices, which must be in memory."""
+        self._squares |= {name: Matrix.of(layer).row_squares() for name, layer in self._named(block)}
+        mx.eval(self._squares)
 
     def initial(self, block: int, seed: int) -> mx.array:
         """Keyed by name, so that it is the same whichever rank holds the block."""
-        parts = {}
+        parts: dict[str, Any] = {}
         for name, shape in self.layouts[block].shapes.items():
-            bound = shape[0] ** -0.5 if name.endswith("lora_a") else 0
-            parts[name] = np.random.RandomState(keyed(seed, name)).uniform(-bound, bound, shape).astype(np.float32)
+            layer, _, kind = name.rpartition(".")
+            if kind == "lora_a":
+                bound = Matrix.of(self.layers[layer]).shape[1] ** -0.5
+                parts[name] = np.random.RandomState(keyed(seed, name)).uniform(-bound, bound, shape).astype(np.float32)
+            else:
+                parts[name] = mx.sqrt(self._squares[layer]) if kind == "m" else mx.zeros(shape)
         return self.layouts[block].join(parts)
 
     @contextmanager
@@ -92,10 +116,12 @@ class Adapters:
         """While open, the projections of these blocks add their low-rank updates."""
         for block, vector in vectors.items():
             parts = self.layouts[block].split(vector)
-            for key, layer in self._layers[block].items():
-                name = f"{self._network.block_names[block]}.{key}"
+            for name, layer in self._named(block):
+                a, b, magnitude = parts[f"{name}.lora_a"], parts[f"{name}.lora_b"], parts.get(f"{name}.m")
+                # A block that is only being timed hasn't been measured.
+                squares = None if magnitude is None else self._squares.get(name, mx.full(magnitude.shape, mx.nan))
                 drop = partial(dropout, name) if dropout else None
-                layer.adapter = LowRank(parts[f"{name}.lora_a"], parts[f"{name}.lora_b"], self.recipe.scale, drop)
+                layer.adapter = LowRank(a, b, self.recipe.scale, drop, magnitude, squares)
         try:
             yield
         finally:
@@ -107,9 +133,9 @@ class Adapters:
         """`adapter_config.json`, as mlx-lm reads it."""
         keys = sorted({key for layers in self._layers.values() for key in layers})
         return {
-            "model": self._network.files.name,
-            "fine_tune_type": "lora",
-            "num_layers": len(self._network.blocks) - min(self._layers),
+            "model": self.network.files.name,
+            "fine_tune_type": "dora" if self.recipe.variant == "dora" else "lora",
+            "num_layers": len(self.network.blocks) - min(self._layers),
             "lora_parameters": {
                 "rank": self.recipe.rank,
                 "scale": self.recipe.scale,
@@ -124,13 +150,16 @@ def keyed(*parts: object) -> np.ndarray:
     return np.frombuffer(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], np.uint32)
 
 
-def _projections(block: Any) -> dict[str, Projection]:
+def _projections(block: Any) -> dict[str, Projection | Experts]:
     return {
         key: module
         for key, module in sorted(block.named_modules(), key=lambda item: item[0])
-        if isinstance(module, Projection)
+        if isinstance(module, Projection | Experts)
     }
 
 
-def _is_named(key: str, target: str) -> bool:
+def _is_named(key: str, layer: Any, target: str) -> bool:
+    routed = isinstance(layer, Experts) or "experts" in key.split(".")
+    if target in ("all", "experts"):
+        return routed if target == "experts" else not routed and not ROUTERS.intersection(key.split("."))
     return key == target or key.endswith(f".{target}")

@@ -18,6 +18,7 @@ class ModelFiles:
     name: str
     folder: Path  # holds the config and the tokenizer; weights may still be missing
     revision: str | None  # the Hub's commit; None for a local folder
+    remote_code: bool = False  # the model's own Python files may run
 
     def config(self) -> dict[str, Any]:
         return _read_json(self.folder / "config.json")
@@ -39,6 +40,11 @@ class ModelFiles:
         return sorted(
             {file for tensor, file in _read_json(self.folder / INDEX)["weight_map"].items() if wanted(tensor)}
         )
+
+    def total_bytes(self) -> int:
+        """Of the weight files, where an index says; else 0."""
+        index = _read_json(self.folder / INDEX) if (self.folder / INDEX).exists() else {}
+        return int(index.get("metadata", {}).get("total_size", 0))
 
     def missing(self, shards: Sequence[str]) -> list[str]:
         return [shard for shard in shards if not (self.folder / shard).exists()]
@@ -68,20 +74,35 @@ class ModelFiles:
         return digests
 
 
-def describe_model(name: str, revision: str | None = None) -> ModelFiles:
+def copies_that_differ(hosts: Sequence[str], samples: Sequence[dict[str, str]]) -> list[str]:
+    """A message for each file whose `samples` aren't the same on all hosts that have it."""
+    first: dict[str, tuple[str, str]] = {}
+    return [
+        f"{file} of the model differs between {first[file][0]} and {host}: copy it again"
+        for host, digests in zip(hosts, samples, strict=True)
+        for file, digest in digests.items()
+        if first.setdefault(file, (host, digest))[1] != digest
+    ]
+
+
+def describe_model(name: str, revision: str | None = None, remote_code: bool = False) -> ModelFiles:
     """Locates `name` and, for a Hub id, downloads its config and tokenizer."""
     folder = Path(name).expanduser()
     if folder.is_file():
         raise UserError(f"model is the file {name}: name the folder that holds config.json and the safetensors")
     if folder.is_dir():
-        files = ModelFiles(name, folder, None)
+        files = ModelFiles(name, folder, None, remote_code)
     elif name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"there is no model folder {name}")
     else:
-        folder = _download(name, revision, DESCRIPTIONS, quiet=True)
-        files = ModelFiles(name, folder, folder.name)
+        folder = _download(name, revision, DESCRIPTIONS + ("*.py",) * remote_code, quiet=True)
+        files = ModelFiles(name, folder, folder.name, remote_code)
     if "model_type" not in files.config():
         raise UserError(f"{folder / 'config.json'} has no model_type: {name} is not a model in Hugging Face's format")
+    if (code := files.config().get("model_file")) and not remote_code:
+        raise UserError(
+            f"the model {name} runs code of its own, {code}: read it, and set remote_code=true if you trust it"
+        )
     return files
 
 

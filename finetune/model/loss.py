@@ -1,15 +1,16 @@
-"""The summed cross-entropy of the targets, with its gradient, without ever holding all the logits."""
+"""The cross-entropy of each target, with its gradient, without ever holding all the logits."""
 
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from finetune import device
 from finetune.model.projections import Matrix
 from finetune.planning.costs import logits_at_once
 
-Scored = tuple[float, mx.array | None]  # the loss, and its gradient by the hidden states if that was asked for
+Scored = tuple[np.ndarray, mx.array | None]  # each target's loss and, if asked for, its gradient by its hidden state
 
 
 def linear_head_loss(hidden: mx.array, head: Matrix, labels: mx.array, gradient: bool) -> Scored:
@@ -39,7 +40,7 @@ def linear_head_loss(hidden: mx.array, head: Matrix, labels: mx.array, gradient:
         del rows, logits, weights
         mx.eval(correct, others, pull)
     total = others + device.exp(correct - top)
-    loss = float((mx.log(total) + (top - correct)).sum())
+    loss = np.array(mx.log(total) + (top - correct))[:, 0]
     if not gradient:
         return loss, None
     return loss, ((pull - others * head.rows(labels).dense()) / total).astype(hidden.dtype)
@@ -50,17 +51,18 @@ def any_head_loss(
 ) -> Scored:
     """For heads that scale or cap their logits: any function of one position, on a few positions at a time."""
 
-    def loss_of(rows: mx.array, wanted: mx.array) -> mx.array:
+    def loss_of(rows: mx.array, wanted: mx.array) -> tuple[mx.array, mx.array]:
         logits = head(rows).astype(mx.float32)
-        return (mx.logsumexp(logits, axis=1, keepdims=True) - mx.take_along_axis(logits, wanted[:, None], axis=1)).sum()
+        each = mx.logsumexp(logits, axis=1) - mx.take_along_axis(logits, wanted[:, None], axis=1)[:, 0]
+        return each.sum(), each
 
     height = max(64, logits_at_once(device.current().is_gpu) // vocabulary)
-    total = 0.0
+    losses = []
     pieces: list[Any] = []
     for start in range(0, len(labels), height):
         arguments = hidden[start : start + height], labels[start : start + height]
-        loss, piece = mx.value_and_grad(loss_of)(*arguments) if gradient else (loss_of(*arguments), None)
+        (_, loss), piece = mx.value_and_grad(loss_of)(*arguments) if gradient else (loss_of(*arguments), None)
         mx.eval(loss, piece)
-        total += float(loss)
+        losses.append(np.array(loss))
         pieces.append(piece)
-    return total, mx.concatenate(pieces) if gradient else None
+    return np.concatenate(losses), mx.concatenate(pieces) if gradient else None

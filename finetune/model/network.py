@@ -1,6 +1,7 @@
 """An mlx-lm model of which nothing is in memory until it is asked for, a block at a time."""
 
 import re
+import runpy
 from collections.abc import Iterable
 from functools import reduce
 from operator import eq
@@ -25,6 +26,7 @@ class Network:
 
     def __init__(self, files: ModelFiles, quantize: int | None = None) -> None:
         self.files, self._quantize = files, quantize
+        self._classes = _own_classes(files)
         self._stream = mx.new_stream(mx.cpu)  # a GPU must never wait for the disk: Metal would time out
         self.model, self.config, _ = self._open(from_config=bool(files.missing(files.shards())))
         self.family: str = self.config["model_type"]
@@ -76,7 +78,7 @@ class Network:
         stored: set[str] = set()
 
         def classes(config: dict[str, Any]) -> tuple[type, type]:
-            stock, arguments = _get_classes(config)
+            stock, arguments = self._classes or _get_classes(config)
 
             def load_weights(model: nn.Module, weights: list[tuple[str, mx.array]], strict: bool) -> None:
                 if not from_config:
@@ -93,7 +95,13 @@ class Network:
 
         try:
             with mx.stream(self._stream):
-                model, config = load_model(self.files.folder, lazy=True, strict=False, get_model_classes=classes)
+                model, config = load_model(
+                    self.files.folder,
+                    lazy=True,
+                    strict=False,
+                    model_config={"model_file": None},
+                    get_model_classes=classes,
+                )
                 if from_config:
                     _shape_as_stored(model, config)
                 if self._quantize:
@@ -104,6 +112,10 @@ class Network:
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise UserError(f"mlx-lm can't load the model {self.files.name}: {error}") from error
         return model, config, stored
+
+    @property
+    def weight_names(self) -> list[str]:
+        return list(self._blank)
 
     def shards(self, blocks: range, outer: Iterable[str]) -> list[str]:
         """The files that hold these blocks and these weights from outside the blocks."""
@@ -116,7 +128,7 @@ class Network:
 
         return self.files.shards(wanted)
 
-    def read(self, names: Iterable[str]) -> Weights:
+    def read(self, names: Iterable[str], as_stored: bool = False) -> Weights:
         """Lazy arrays: each is read from disk when it is evaluated, and freed when it is dropped."""
         model, _, stored = self._open()
         weights = _parameters(model)
@@ -127,7 +139,9 @@ class Network:
             if weights[name].shape != self._blank[name].shape:
                 raise UserError(f"{name} in {self.files.name} is not quantised in the way that config.json says")
             with mx.stream(self._stream):
-                result[name] = weights[name].astype(self._type(name, weights[name].dtype))
+                result[name] = (
+                    weights[name] if as_stored else weights[name].astype(self._type(name, weights[name].dtype))
+                )
         return result
 
     def zeros(self, names: Iterable[str]) -> Weights:
@@ -156,6 +170,17 @@ class Network:
 
     def _type(self, name: str, stored: mx.Dtype) -> mx.Dtype:
         return device.activation_type(stored) if name in self.widened else stored
+
+
+def _own_classes(files: ModelFiles) -> tuple[Any, Any] | None:
+    """Of a model that brings its own code, if that is allowed to run."""
+    if not (files.remote_code and (file := files.config().get("model_file"))):
+        return None
+    try:
+        members = runpy.run_path(str(files.folder / file))
+        return members["Model"], members["ModelArgs"]
+    except (OSError, ImportError, KeyError) as error:
+        raise UserError(f"can't load the code of the model {files.name}, {file}: {error!r}") from error
 
 
 def _parameters(module: nn.Module) -> Weights:

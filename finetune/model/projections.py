@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from finetune import device
 from finetune.model.gradients import with_gradient
@@ -25,17 +26,26 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        outputs, inputs = self.parts[0].shape
+        outputs, inputs = self.parts[0].shape[-2:]
         return outputs, inputs * 32 // self.packing["bits"] if self.packing else inputs
 
     def rows(self, index: slice | mx.array) -> "Matrix":
         return Matrix(tuple(part[index] for part in self.parts), self.packing)
 
-    def dense(self) -> mx.array:
-        """In the type of the device's activations."""
-        parts: Any = [p.astype(device.activation_type(p.dtype)) if _is_float(p) else p for p in self.parts]
+    def dense(self, dtype: mx.Dtype | None = None) -> mx.array:
+        """By default in the type of the device's activations."""
+        parts: Any = [p.astype(dtype or device.activation_type(p.dtype)) if _is_float(p) else p for p in self.parts]
         dense = mx.dequantize(*parts, **self.packing) if self.packing else parts[0]
-        return dense.astype(device.activation_type(dense.dtype))
+        return dense.astype(dtype or device.activation_type(dense.dtype))
+
+    def row_squares(self) -> mx.array:
+        """Each row's squared length, with only a few rows dense at a time."""
+        (outputs, inputs), pieces = self.shape, []
+        height = max(1, 2**17 // inputs)
+        for start in range(0, outputs, height):
+            pieces.append(mx.square(self.rows(slice(start, start + height)).dense(mx.float32)).sum(axis=1))
+            mx.eval(pieces[-1])
+        return mx.concatenate(pieces)
 
     def ready(self) -> "Matrix":
         """In the form that the device multiplies fastest: on a CPU, that is dense float32 by far."""
@@ -57,6 +67,8 @@ class LowRank:
     b: mx.array  # float32 [rank, outputs]
     scale: float
     dropout: Callable[[mx.array], mx.array] | None
+    magnitude: mx.array | None = None  # DoRA's, [outputs]
+    squares: mx.array | None = None  # with DoRA, the frozen matrix's `row_squares`
 
     def add(self, y: mx.array, x: mx.array) -> mx.array:
         x = self.dropout(x) if self.dropout else x
@@ -71,6 +83,16 @@ class LowRank:
             return mx.addmm(y.reshape(len(flat), -1), narrow, self.b).reshape(y.shape)
         return y + (narrow @ self.b).astype(y.dtype).reshape(y.shape)
 
+    def rescale(self, y: mx.array, matrix: Matrix) -> mx.array:
+        """DoRA gives each row of the adapted matrix its trained length. The norm is expanded, so that the matrix is
+        never formed, and counts as a constant, as in the paper."""
+        if self.magnitude is None or self.squares is None:
+            return y
+        a, b = mx.stop_gradient(self.a), self.scale * mx.stop_gradient(self.b)
+        norms = self.squares + ((2 * matrix.ready().times(a.T.astype(y.dtype)) + a.T @ a @ b) * b).sum(axis=0)
+        # A row of zeros stays one.
+        return (y * (self.magnitude * mx.rsqrt(mx.maximum(norms, 1e-30)))).astype(y.dtype)
+
 
 class Projection(nn.Module):
     """A frozen linear layer. `adapter` is set while its block runs."""
@@ -78,9 +100,26 @@ class Projection(nn.Module):
     adapter: LowRank | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = Matrix.of(self).apply(x)
-        y = y + self["bias"] if "bias" in self else y
-        return self.adapter.add(y, x) if self.adapter else y
+        matrix = Matrix.of(self)
+        y = matrix.apply(x)
+        y = self.adapter.rescale(self.adapter.add(y, x), matrix) if self.adapter else y
+        return y + self["bias"] if "bias" in self else y
+
+
+class Experts(nn.Module):
+    """A frozen layer of routed experts. Its adapter has a pair of matrices for each, as mlx-lm lays them out:
+    `a` is [experts, rank, inputs] and `b` is [experts, outputs, rank]."""
+
+    adapter: LowRank | None = None
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        y = super().__call__(x, indices, sorted_indices=sorted_indices)
+        if not self.adapter:
+            return y
+        update = x.astype(mx.float32)
+        for factor in (self.adapter.a, self.adapter.b):
+            update = mx.gather_mm(update, factor.swapaxes(1, 2), rhs_indices=indices, sorted_indices=sorted_indices)
+        return y + (self.adapter.scale * update).astype(y.dtype)
 
 
 class Table(nn.Module):
@@ -95,13 +134,17 @@ class Table(nn.Module):
 
 _CLASSES = {
     stock: type(stock.__name__, (ours, stock), {})
-    for ours, stocks in ((Projection, (nn.Linear, nn.QuantizedLinear)), (Table, (nn.Embedding, nn.QuantizedEmbedding)))
+    for ours, stocks in (
+        (Projection, (nn.Linear, nn.QuantizedLinear)),
+        (Experts, (SwitchLinear, QuantizedSwitchLinear)),
+        (Table, (nn.Embedding, nn.QuantizedEmbedding)),
+    )
     for stock in stocks
 }
 
 
 def take_over(model: nn.Module) -> None:
-    """Makes this one model's linear and embedding layers ours. They stay instances of their stock classes."""
+    """Makes this one model's linear, expert and embedding layers ours. They stay instances of their stock classes."""
     for module in model.modules():
         if type(module) in _CLASSES and module.get("global_scale") is None:
             object.__setattr__(module, "__class__", _CLASSES[type(module)])

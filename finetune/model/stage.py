@@ -1,6 +1,7 @@
 """One rank's blocks: forward and backward a block at a time, with checkpointing and streaming."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -36,7 +37,9 @@ class Stage:
         first = max(self.blocks.start, self._lowest)
         self._checkpointed = range(first, first + plan.checkpointed)
         self._streamed = self.blocks[: plan.streamed]
+        self.streams = bool(plan.streamed)
         self.vectors: dict[int, mx.array] = {}  # trained parameters by block
+        self.as_base = False  # run without the adapters
         self.gradients: dict[int, mx.array] = {}  # of the summed loss, over the micro-batches so far
 
     def load(self) -> None:
@@ -48,13 +51,16 @@ class Stage:
         weights = network.read(name for group in groups for name in group)  # so a missing tensor shows now
         for group in groups[: len(outer)] + groups[len(outer) + len(self._streamed) :]:
             network.install({name: weights.pop(name) for name in group})
+        if self.adapters.recipe.variant == "dora":
+            for unit in self.resident([range(b, b + 1) for b in self.blocks if b in self.adapters.layouts]):
+                self.adapters.measure(unit.start)
 
     def forward(self, batch: MicroBatch, x: mx.array | None, noise: Noise | None, train: bool) -> tuple[mx.array, Pass]:
         """`x` is the output of the block below, unless this stage embeds."""
         state = Pass(self.driver(self.network, batch, noise))
         x = state.driver.embed() if x is None else x.astype(self.dtype)
         mx.eval(x)
-        for unit in self._resident(self.driver.units(self.blocks)):
+        for unit in self.resident(self.driver.units(self.blocks)):
             if train and unit.stop > self._lowest and unit.start not in self._checkpointed:
                 x, backward = self._record(state.driver, unit, x)
                 state.tape.append((unit, backward))
@@ -67,7 +73,7 @@ class Stage:
 
     def backward(self, state: Pass, cotangent: mx.array) -> mx.array:
         """Adds to `gradients`. Returns the gradient by the stage's input, if it `passes_gradient_on`."""
-        for unit in self._resident([unit for unit, _ in reversed(state.tape)]):
+        for unit in self.resident([unit for unit, _ in reversed(state.tape)]):
             _, kept = state.tape.pop()
             gradients = (self._record(state.driver, unit, kept)[1] if isinstance(kept, mx.array) else kept)(cotangent)
             if unit.start > self._lowest:
@@ -79,7 +85,11 @@ class Stage:
         return cotangent
 
     def _adapted(self, unit: range) -> list[int]:
-        return [block for block in unit if block in self.vectors]
+        return [block for block in unit if block in self.vectors and not self.as_base]
+
+    def adapting(self, unit: range) -> AbstractContextManager[None]:
+        """For running the model's own blocks, with no gradient."""
+        return self.adapters.applied({block: self.vectors[block] for block in self._adapted(unit)}, None)
 
     def _run(self, driver: Driver, unit: range, x: mx.array, *vectors: mx.array) -> mx.array:
         adapted = dict(zip(self._adapted(unit), vectors, strict=True))
@@ -92,7 +102,7 @@ class Stage:
             return record(partial(self._run, driver, unit), [x, *vectors])
         return record(partial(self._run, driver, unit, x), vectors)
 
-    def _resident(self, units: Sequence[range]) -> Iterator[range]:
+    def resident(self, units: Sequence[range]) -> Iterator[range]:
         """Yields each unit with its weights in memory. The next streamed block is read while one runs."""
         network = self.network
         names = [network.block_weights[unit.start] for unit in units if unit.start in self._streamed]

@@ -28,12 +28,22 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
 
+    # So that weights can be loaded into the block meanwhile.
+    def __contains__(self, name: str) -> bool:
+        return name in self._block
+
+    def __getitem__(self, name: str) -> Any:
+        return self._block[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._block[name] = value
+
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._index, x, args, kwargs)
 
 
 @contextmanager
-def _standing_in(network: Network, call: Callable[..., Any]) -> Iterator[None]:
+def standing_in(network: Network, call: Callable[..., Any]) -> Iterator[None]:
     """While open, the model calls `call(index, x, args, kwargs)` in place of each block."""
     blocks = network.block_list()
     assert blocks is not None
@@ -67,7 +77,7 @@ def is_cuttable(network: Network) -> bool:
     if network.block_list() is None:
         return False
     try:
-        with _standing_in(network, watch):
+        with standing_in(network, watch):
             network.model(mx.zeros(shape[:2], mx.int32))
     except (ValueError, TypeError, AttributeError, IndexError):
         return False
@@ -110,7 +120,7 @@ class StockDriver(_Grouped):
             calls.append((x, args, kwargs))
             return x
 
-        with _standing_in(self.network, note):
+        with standing_in(self.network, note):
             self.network.model(mx.array(self.batch.tokens[rows]))
         return calls
 
@@ -132,7 +142,7 @@ class StockDriver(_Grouped):
 
         def head(rows: mx.array) -> mx.array:
             # Were the head to read an earlier block's output too, the loss would be NaN and not merely wrong.
-            with _standing_in(
+            with standing_in(
                 self.network, lambda i, h, *_: rows[None] if i == last else mx.full(h.shape, mx.nan, h.dtype)
             ):
                 return self.network.model(mx.zeros((1, len(rows)), mx.int32))[0]

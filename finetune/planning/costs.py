@@ -69,16 +69,18 @@ class CostModel:
         blocks = model.blocks[work.start : work.stop]
         self.depth = len(blocks)
         forward, backward = np.array([block_flops(block, model.hidden, work.mean) for block in blocks]).T
-        adapted = np.arange(work.start, work.stop) >= model.lowest_adapter
+        adapted = (np.arange(work.start, work.stop) >= model.lowest_adapter) & work.trains
         self.training = bool(adapted.any())
         self._sizes = {
             True: _running([block.weights for block in blocks]),
             False: _running([block.cpu_weights for block in blocks]),
         }
         self._adapted = _ranges(_running(adapted))
-        self._adapter = 4 * (2 + work.moments) * _ranges(_running([block.adapter for block in blocks]))
+        self._adapter = (
+            4 * (2 + work.moments if work.trains else 1) * _ranges(_running([block.adapter for block in blocks]))
+        )
         # Updating a block holds its old values, its new ones and some temporaries.
-        self._update = 4 * (4 + 3 * work.moments) * max(block.adapter for block in blocks)
+        self._update = 4 * (4 + 3 * work.moments if work.trains else 3) * max(block.adapter for block in blocks)
         self._recompute = forward.mean()
         self._first = np.arange(self.depth + 1)[:, None]
         self._count = self._first.T - self._first
@@ -117,8 +119,9 @@ class CostModel:
         work = np.maximum(work, max(self._update, model.loading))
         # A stage's input and output, and with neighbours the messages on their way in and out.
         messages = (2 if length == 1 else 6 + in_flight) * hidden
+        remembered = self._count * 2 * self.work.remembered * hidden / tokens
         weights = self.weights(host.gpu)
-        memory = weights + self._adapter + work + messages + in_flight * self._adapted * saved + MB / 4
+        memory = weights + self._adapter + work + messages + remembered + in_flight * self._adapted * saved + MB / 4
 
         checkpointed = np.zeros_like(self._adapted)
         if model.cuttable and runtime.checkpointing != "never":

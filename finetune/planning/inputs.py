@@ -79,7 +79,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Workload:
-    """One pass over blocks `start` to `stop`: training if they include an adapter, else forward only."""
+    """One pass over blocks `start` to `stop`: forward only, unless it `trains` and they include an adapter."""
 
     start: int
     stop: int
@@ -90,6 +90,8 @@ class Workload:
     shared: float = 0  # leading tokens that an average example has in common with its batch
     per_node: tuple[int, ...] | None = None
     even: bool = False
+    trains: bool = True
+    remembered: int = 0  # tokens whose keys and values each block keeps, when generating
     moments: int = 2  # optimizer values a parameter
     any_peer: bool = True  # ranks can send to any other, not only to their neighbours
     runtime: RuntimeRecipe = field(default_factory=RuntimeRecipe)

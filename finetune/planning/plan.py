@@ -37,6 +37,11 @@ class Plan:
     fixed_shares: bool = False  # else a replica's `batch` varies from step to step, to balance tokens
     seconds: float = 0  # predicted, for a step
     notes: tuple[str, ...] = ()
+    after_step: int = 0  # steps that earlier launches had done
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.replicas[0].stages[0].layers[0] > 0
 
     def json(self) -> str:
         return json.dumps({key: value for key, value in asdict(self).items() if value != ()}, indent=2) + "\n"

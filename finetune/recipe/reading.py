@@ -18,7 +18,6 @@ from finetune.recipe.schema import Recipe
 MAX_BYTES = 2**20
 # Keys whose value is taken as typed: `data.system=Answer: yes or no` is no YAML map.
 TEXT_KEYS = ("model", "output", "data.system", "lora.init_from", "wandb.project")
-NOT_BUILT = {"objective": ("dpo", "orpo"), "lora.variant": ("dora",)}
 
 
 def read_recipe(words: Sequence[str]) -> Recipe:
@@ -28,14 +27,19 @@ def read_recipe(words: Sequence[str]) -> Recipe:
         raise UserError(f"expected one recipe and key=value overrides, but got {files[0]} and {files[1]}")
     values: dict[str, Any] = {"output": f"runs/{Path(files[0]).stem if files else 'default'}"}
     if files:
-        values |= _flatten(_read_file(Path(files[0])))
+        values |= _flatten(read_yaml(Path(files[0])))
     for word in words:
         if word not in files:
             _override(values, word)
-    for key, refused in NOT_BUILT.items():
-        if str(values.get(key)).lower() in refused:
-            raise UserError(f"{key} is {values[key]}, which this release can't train: leave the key out")
     return _build(Recipe, values, "")
+
+
+def as_words(values: dict[str, Any]) -> list[str]:
+    """The overrides that set these keys."""
+    plain = {key for key, value in values.items() if isinstance(value, str) and _is_text(key)}
+    return [
+        f"{key}={value if key in plain else json.dumps(value, ensure_ascii=False)}" for key, value in values.items()
+    ]
 
 
 def recipe_yaml(recipe: Recipe) -> str:
@@ -43,7 +47,7 @@ def recipe_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(json.loads(json.dumps(asdict(recipe))), allow_unicode=True, sort_keys=False)
 
 
-def _read_file(path: Path) -> dict[Any, Any]:
+def read_yaml(path: Path) -> dict[Any, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 1 MB, too large for a recipe: name data as data.train={path}")

@@ -61,6 +61,7 @@ class DataRecipe:
         Literal["auto"] | Share | Annotated[Names, BeforeValidator(_not_amount)] | None,
         Field(union_mode="left_to_right", description="auto, a source, a share below 1 such as 0.05, or null"),
     ] = "auto"
+    max_valid: Annotated[Count | None, _described("a whole number of at least 1, or null")] = None
     columns: Annotated[dict[str, Text], _described("a map such as {prompt: question, completion: answer}")] = field(
         default_factory=dict
     )
@@ -101,6 +102,7 @@ class OptimizerRecipe:
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Annotated[Share | Count, _described("a share below 1, or a whole number of steps")] = 0.03
     weight_decay: NonNegative = 0.0
+    lora_plus: Positive = 1
     clip: Annotated[Positive | None, _described("a number above 0, or null")] = 1.0
 
 
@@ -139,6 +141,8 @@ class Recipe:
     seed: Annotated[int, Number, Field(ge=0, lt=2**63, description="a whole number, at least 0")] = 0
     quantize: Annotated[Literal[4, 8] | None, _described("4, 8 or null")] = None
     objective: Literal["sft", "dpo", "orpo"] = "sft"
+    beta: Positive = 0.1
+    remote_code: Annotated[bool, _described("true or false")] = False
     data: DataRecipe
     lora: LoraRecipe = LoraRecipe()
     batch: BatchRecipe = BatchRecipe()
@@ -146,3 +150,8 @@ class Recipe:
     train: TrainRecipe = TrainRecipe()
     runtime: RuntimeRecipe = RuntimeRecipe()
     wandb: WandbRecipe = WandbRecipe()
+
+    @property
+    def paired(self) -> bool:
+        """Whether a row is a chosen and a rejected answer. Its two examples are neighbours everywhere."""
+        return self.objective != "sft"

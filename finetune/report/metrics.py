@@ -23,6 +23,13 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
+def record_of(event: Stepped | Evaluated) -> dict[str, Any]:
+    record: dict[str, Any] = {"event": "step" if isinstance(event, Stepped) else "eval", **asdict(event)}
+    for section in ("preference", "against_baseline"):
+        record |= record.pop(section, None) or {}
+    return record
+
+
 class MetricsFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / METRICS
@@ -37,7 +44,7 @@ class MetricsFile:
                     path.write_text("".join(map(_line, kept)))
             elif isinstance(event, Stepped | Evaluated):
                 with self._path.open("a") as file:
-                    file.write(_line({"event": "step" if isinstance(event, Stepped) else "eval", **asdict(event)}))
+                    file.write(_line(record_of(event)))
         except OSError as error:
             raise UserError(
                 f"can't write {self._path}: {error.strerror}. Checkpoints are whole: mend that and run again"

@@ -2,6 +2,7 @@
 
 from finetune.planning.hosts import size_text
 from finetune.planning.plan import Plan, ReplicaPlan, StagePlan
+from finetune.report.tables import aligned
 
 BAR = 20
 
@@ -22,10 +23,9 @@ def _table(title: str, replicas: tuple[ReplicaPlan, ...]) -> str:
             blocks = f"{stage.layers[0]}-{stage.layers[1] - 1}"
             sizes = [size_text(stage.memory), size_text(stage.limit)]
             rows.append([*lead, str(stage.rank), stage.host, blocks, _bar(stage), *sizes, _remarks(replica, stage)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     depths = " or ".join(str(depth) for depth in sorted({len(replica.stages) for replica in replicas}))
     heading = f"{title}: {len(replicas)} replica{'s' * (len(replicas) > 1)} of {depths} stage{'s' * (depths != '1')}"
-    return "\n".join([heading, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    return "\n".join([heading, *(f"  {line}" for line in aligned(rows))])
 
 
 def _bar(stage: StagePlan) -> str:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from finetune.cluster.launcher import shown_in_terminal
 from finetune.events import Ended, Evaluated, Event, Note, Prepared, Started, Stepped
 from finetune.report.plan_table import plan_text
+from finetune.report.scaling_table import compared_with
 
 LINE_SECONDS = 10
 FORMAT = "{desc} {percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt} {unit}{postfix}, {remaining} left"
@@ -22,6 +23,7 @@ class Terminal:
         self._bar: Any = None
         self._started: Started | None = None
         self._recent: deque[Stepped] = deque(maxlen=20)
+        self._tokens, self._seconds = 0, 0.0  # of all steps
         self._printed = -float("inf")
 
     def __call__(self, event: Event) -> None:
@@ -34,31 +36,43 @@ class Terminal:
             case Note():
                 self._say(event.text)
             case Prepared():
-                self._advance("prepare", 0, event.tokens, event.total, "")
+                self.advance("prepare", "tokens", event.tokens, event.total)
             case Stepped():
                 assert self._started
                 self._recent.append(event)
+                self._tokens, self._seconds = self._tokens + event.tokens, self._seconds + event.seconds
                 seconds = sum(step.seconds for step in self._recent)
                 figures = f"loss {event.loss:.3f}, {sum(step.tokens for step in self._recent) / seconds:.0f} tokens/s"
-                self._advance(
-                    "train", event.step, event.step, self._started.steps, figures, seconds / len(self._recent)
-                )
+                self.advance("train", "steps", event.step, self._started.steps, figures, seconds / len(self._recent))
             case Evaluated():
-                self._say(f"step {event.step}: validation loss {event.loss:.4f}")
+                pairs = event.preference
+                more = f", accuracy {pairs.accuracy:.0%}, margin {pairs.margin:.3f}" if pairs else ""
+                self._say(f"step {event.step}: validation loss {event.loss:.4f}{more}")
             case Ended():
                 self._close()
+                self._compare()
                 if event.signal:
                     self._say(f"Stopped after step {event.step} of {event.steps}. Run the same command to go on.")
                 else:
                     self._say(f"Done after {event.step} steps. The adapter is in {event.folder}.")
 
-    def _advance(self, name: str, first: int, done: int, total: int, figures: str, pace: float | None = None) -> None:
+    def _compare(self) -> None:
+        if self._started and (baseline := self._started.baseline) and self._seconds:
+            rate, hosts = self._tokens / self._seconds, self._started.hosts
+            self._say(
+                f"{rate:.1f} tokens/s on {len(hosts)} node(s) is {rate / baseline.entries[0].rate:.2f}x "
+                f"{compared_with(baseline)}, at {rate / baseline.ideal_rate(hosts):.0%} efficiency."
+            )
+
+    def advance(
+        self, name: str, unit: str, done: int, total: int, figures: str = "", pace: float | None = None
+    ) -> None:
         if self._bar is None:
             self._bar = tqdm(
                 total=total,
-                initial=first,
+                initial=done,
                 desc=name,
-                unit="steps" if pace else "tokens",
+                unit=unit,
                 file=sys.stderr if self._live else io.StringIO(),
                 mininterval=0.1 if self._live else LINE_SECONDS,
                 bar_format=FORMAT,

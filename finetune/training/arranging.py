@@ -29,13 +29,15 @@ CACHE_TOLERANCE = 1.05
 
 def workload(recipe: Recipe, size: ModelSize, source: Source | None, any_peer: bool) -> Workload:
     """Without data, every example is taken to be `data.max_length` tokens, all of them targets."""
-    longest = recipe.data.max_length
+    longest = recipe.data.max_length * (1 + recipe.paired)
     mean, targets, shared = float(longest), float(longest), 0.0
     if source:
         train, used = source.dataset.train, source.used_training
-        longest, mean = int(source.used_lengths.max()), float(train.lengths[used].mean()) - 1
-        targets = float(train.target_counts[used].mean())
-        if size.lean and not recipe.lora.dropout:
+        sharing = size.lean and not recipe.lora.dropout
+        loads = source.used_loads(sharing)
+        longest, mean = math.ceil(loads.max()), float(loads[: len(used) // source.width].mean())
+        targets = float(train.target_counts[used].mean()) * source.width
+        if sharing and not recipe.paired:
             batches = [pack(source.batch(step)[:64], 2**31, 1, True)[0] for step in source.remaining[:8]]
             shared = float(np.median([common for batch in batches for common in batch.shared[1:]] or [0]))
     return Workload(
@@ -77,7 +79,18 @@ def arrange(recipe: Recipe, model: Model, hosts: tuple[Host, ...], work: Workloa
         plain = _plan(hosts, size, work, source)
         return replace(plain, notes=(*plain.notes, f"Frozen blocks are recomputed each step: {problem}."))
 
-    top = _plan(hosts, size, replace(work, start=size.lowest_adapter), source)
+    upper = replace(work, start=size.lowest_adapter)
+    try:
+        top = _plan(hosts, size, upper, source)
+    except UserError:
+        # The cache makes more replicas than the whole model does, which must not get a valid batch size refused.
+        plain = _plan(hosts, size, work, source)
+        usable = next(n for n in range(min(len(hosts), work.batch), 0, -1) if not work.even or work.batch % n == 0)
+        roomiest = sorted(hosts, key=lambda host: -host.limit)[:usable] if work.any_peer else hosts[:usable]
+        try:
+            top = _plan(tuple(sorted(roomiest, key=lambda host: host.rank)), size, upper, source)
+        except UserError:
+            return plain
     seconds = top.seconds * (len(source.remaining) if source else 1)
     if tokens:
         # Enough examples at a time to keep every stage busy, however small the training batch is.
@@ -116,16 +129,20 @@ def _plan(hosts: tuple[Host, ...], size: ModelSize, work: Workload, source: Sour
     largest = [float(work.longest)] * len(plan.replicas)
     for step in source.remaining:
         examples = source.batch(step)
-        homes = deal_examples(examples, plan.replicas, size, plan.fixed_shares)
+        homes = deal_examples(examples, plan.replicas, size, plan.fixed_shares, source.recipe.paired)
         for i, replica in enumerate(plan.replicas):
             own = [example for example, home in zip(examples, homes, strict=True) if home == i]
             parts = pack(
-                own, replica.micro_batch_tokens, replica.micro_batches, size.lean and not source.recipe.lora.dropout
+                own,
+                replica.micro_batch_tokens,
+                replica.micro_batches,
+                size.lean and not source.recipe.lora.dropout,
+                source.recipe.paired,
             )
             largest[i] = max([largest[i], *(part.load for part in parts)])
-    costs, replicas = CostModel(size, work), []
+    costs, replicas, by_rank = CostModel(size, work), [], {host.rank: host for host in hosts}
     for replica, tokens in zip(plan.replicas, largest, strict=True):
         batching = Batching(replica.batch, replica.micro_batches, math.ceil(tokens), replica.stages[0].in_flight)
-        chain = [hosts[stage.rank] for stage in replica.stages]
+        chain = [by_rank[stage.rank] for stage in replica.stages]
         replicas.append(cut(costs, chain, batching, any(stage.streamed for stage in replica.stages)) or replica)
     return replace(plan, replicas=tuple(replicas))

@@ -9,17 +9,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors.numpy import load_file, save
 
 from finetune.errors import UserError
+from finetune.model.adapter_files import ADAPTER, ADAPTER_CONFIG, Tensors
 from finetune.storage import replacing
 
 FORMAT = 1
 KEPT = 3  # the latest ones, beside the best
-ADAPTER, ADAPTER_CONFIG, STATE = "adapters.safetensors", "adapter_config.json", "state.json"
-
-Tensors = dict[str, np.ndarray]
+STATE = "state.json"
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,11 @@ class Batch:
 
 
 def deal_examples(
-    examples: Sequence[Example], replicas: Sequence[ReplicaPlan], size: ModelSize, fixed_shares: bool
+    examples: Sequence[Example],
+    replicas: Sequence[ReplicaPlan],
+    size: ModelSize,
+    fixed_shares: bool,
+    paired: bool = False,
 ) -> np.ndarray:
     """Balances work: an example's tokens, less the prefix that the whole batch has in common, and its targets."""
     if len(replicas) == 1:
@@ -45,7 +49,10 @@ def deal_examples(
     common = min(common_prefix(examples[0].tokens[:-1], e.tokens[:-1]) for e in examples) if size.lean else 0
     costs = np.array([len(example.tokens) - common + head * example.targets.sum() for example in examples])
     shares = [replica.batch for replica in replicas] if fixed_shares else None
-    return deal(costs, [replica.speed for replica in replicas], shares)
+    if paired:  # the second of a pair has the first one's prompt, at least
+        prompts = [example.targets.argmax() - common if size.lean else 0 for example in examples[1::2]]
+        costs = costs[::2] + costs[1::2] - np.array(prompts)
+    return deal(costs, [replica.speed for replica in replicas], shares).repeat(1 + paired)
 
 
 def share_batch(world: World, batch: Batch | None) -> Batch:

@@ -8,11 +8,9 @@ import numpy as np
 from finetune import device
 from finetune.cluster.probing import measure_links
 from finetune.cluster.world import World
-from finetune.data.dataset import Dataset, load_dataset
-from finetune.errors import UserError
 from finetune.model.adapters import Adapters
 from finetune.model.families import model_size
-from finetune.model.files import ModelFiles, describe_model
+from finetune.model.files import ModelFiles, copies_that_differ, describe_model
 from finetune.model.network import Network
 from finetune.model.probe import BlockProbe
 from finetune.planning.hosts import budgets, by_rank
@@ -68,29 +66,17 @@ def with_node_batches(recipe: Recipe, names: list[str]) -> Recipe:
     return replace(recipe, batch=replace(recipe.batch, per_node=tuple(shares), size=sum(shares)))
 
 
-def read_data(recipe: Recipe, files: ModelFiles) -> Dataset:
-    if not files.has_tokenizer():
-        raise UserError(f"the model {files.name} has no tokenizer files")
-    length = min(recipe.data.max_length, files.context() or recipe.data.max_length)
-    return load_dataset(replace(recipe.data, max_length=length), files.folder, recipe.seed)
-
-
 def open_everywhere(world: World, recipe: Recipe, model: Model | None) -> Model:
     """Rank 0's model on every rank, at the same revision and with the same sizes."""
     revision = world.broadcast((model.network.files.revision or "") if model else None, str)
     size = world.broadcast(model.size if model else None, ModelSize)
     if model is None:
-        network = Network(describe_model(recipe.model, revision or None), recipe.quantize)
+        network = Network(describe_model(recipe.model, revision or None, recipe.remote_code), recipe.quantize)
         model = Model(network, Adapters(network, recipe.lora), size)
     if world.size > 1:
-        first: dict[str, tuple[str, str]] = {}
-        for host, samples in zip(world.names, world.gather(model.network.files.samples(), dict[str, str]), strict=True):
-            for file, digest in samples.items():
-                holder, expected = first.setdefault(file, (host, digest))
-                if digest != expected and world.is_root:
-                    raise UserError(
-                        f"{file} of the model {recipe.model} differs between {holder} and {host}: copy it again"
-                    )
+        samples = world.gather(model.network.files.samples(), dict[str, str])
+        if differences := copies_that_differ(world.names, samples):
+            world.refuse(differences[0])
     return model
 
 

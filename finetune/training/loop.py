@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it, and all get the same events."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +10,18 @@ from pathlib import Path
 from finetune.cluster.world import World
 from finetune.data.example import Example
 from finetune.errors import UserError
-from finetune.events import Ended, Evaluated, Event, Note, Started
+from finetune.events import AgainstBaseline, Ended, Evaluated, Event, Note, Started, Stepped
+from finetune.scaling import Measurements, baseline_for
 from finetune.training.checkpoints import Progress
 from finetune.training.feed import Batch, deal_examples, share_batch
 from finetune.training.job import Job
+from finetune.training.objective import Score
 from finetune.training.optimizer import learning_rate
 from finetune.training.preparation import prepare
 from finetune.training.run import Root, final_step, out_of_patience
 from finetune.training.signals import StopRequest
 from finetune.training.source import Source
-from finetune.training.state import collect, restore
+from finetune.training.state import collect, load_adapter, load_optimizers
 from finetune.training.trainer import Trainer
 
 SAVE_SECONDS = 600  # the most work that is at risk, unless one step takes longer
@@ -30,7 +33,8 @@ def train(world: World, job: Job, root: Root | None, stop: StopRequest) -> Itera
     progress = world.broadcast(root.progress if root else None, Progress)
     steps, validation = world.broadcast((source.steps, len(source.dataset.valid)) if source else None, tuple[int, int])
     folder = Path(recipe.output)
-    yield Started(recipe, job.plan, tuple(world.names), progress.step, steps)
+    baseline = baseline_for(recipe, job.plan.uses_cache) if root else None
+    yield Started(recipe, job.plan, tuple(world.names), progress.step, steps, baseline)
 
     for event in prepare(world, job, source):
         yield event
@@ -38,9 +42,11 @@ def train(world: World, job: Job, root: Root | None, stop: StopRequest) -> Itera
             yield Ended(progress.step, steps, folder, signal)
             return
     trainer = Trainer(world, job)
-    restore(trainer, root.adapter if root else None, root.folder.resumed if root else None, progress.updates)
+    load_adapter(trainer, root.adapter if root else None)
+    if progress.updates:
+        load_optimizers(trainer, root.folder.resumed if root else None, progress.updates)
     if validation and not progress.step:
-        yield Evaluated(0, evaluate(trainer, source, validation))
+        yield evaluate(trainer, source, validation, 0)
 
     stop.listen()
     saved_at, signal = time.monotonic(), 0
@@ -49,7 +55,7 @@ def train(world: World, job: Job, root: Root | None, stop: StopRequest) -> Itera
         stepped = trainer.step(batch, step, learning_rate(recipe.optimizer, step, steps, progress.warmup))
         skips = progress.skipped_in_a_row + 1 if stepped.skipped else 0
         progress = replace(progress, step=step, updates=progress.updates + (not skips), skipped_in_a_row=skips)
-        yield stepped
+        yield against(baseline, stepped, tuple(world.names))
         if skips:
             examples = ", ".join(str(index + 1) for index in sorted(trainer.suspects))
             problem = f"the loss or gradient of step {step} is not finite, with training examples {examples}"
@@ -61,12 +67,12 @@ def train(world: World, job: Job, root: Root | None, stop: StopRequest) -> Itera
             yield Note(f"Skipped a step: {problem}.")
 
         if validation and (step % recipe.train.eval_every == 0 or step == steps):
-            loss = evaluate(trainer, source, validation)
-            if progress.best_loss is None or loss < progress.best_loss:
-                progress = replace(progress, best_step=step, best_loss=loss, stale_evaluations=0)
+            evaluated = evaluate(trainer, source, validation, step)
+            if evaluated.loss < (math.inf if progress.best_loss is None else progress.best_loss):
+                progress = replace(progress, best_step=step, best_loss=evaluated.loss, stale_evaluations=0)
             else:
                 progress = replace(progress, stale_evaluations=progress.stale_evaluations + 1)
-            yield Evaluated(step, loss)
+            yield evaluated
 
         overdue = time.monotonic() - saved_at + stepped.seconds > SAVE_SECONDS
         signal, overdue = (
@@ -87,6 +93,15 @@ def train(world: World, job: Job, root: Root | None, stop: StopRequest) -> Itera
         trainer.start_clock()
 
 
+def against(baseline: Measurements | None, stepped: Stepped, hosts: tuple[str, ...]) -> Stepped:
+    if not baseline:
+        return stepped
+    rate = stepped.tokens / stepped.seconds
+    return replace(
+        stepped, against_baseline=AgainstBaseline(rate / baseline.entries[0].rate, rate / baseline.ideal_rate(hosts))
+    )
+
+
 def batches(world: World, job: Job, source: Source | None, steps: range) -> Iterator[tuple[int, Batch]]:
     """Rank 0 deals the next batch, and reads its cached states, while this one is trained."""
 
@@ -100,16 +115,15 @@ def batches(world: World, job: Job, source: Source | None, steps: range) -> Iter
             yield step, share_batch(world, batch)
 
 
-def evaluate(trainer: Trainer, source: Source | None, count: int) -> float:
-    """The mean loss over all targets of the validation set, which has `count` examples."""
+def evaluate(trainer: Trainer, source: Source | None, count: int, step: int) -> Evaluated:
+    """On the validation set, which has `count` examples."""
     size = max(16, 2 * trainer.job.recipe.batch.size)
     parts = source.validation(size) if source else iter(())
-    loss = targets = 0.0
+    score = Score()
     for _ in range(0, count, size):
         batch = share_batch(trainer.world, _dealt(trainer.job, source, next(parts), False) if source else None)
-        loss += trainer.summed_loss(batch)
-        targets += batch.targets
-    return loss / targets
+        score += trainer.score(batch)
+    return Evaluated(step, score.mean, score.preference if trainer.job.recipe.paired else None)
 
 
 def save(trainer: Trainer, root: Root | None, progress: Progress) -> None:
@@ -121,5 +135,5 @@ def save(trainer: Trainer, root: Root | None, progress: Progress) -> None:
 
 
 def _dealt(job: Job, source: Source, examples: Sequence[Example], fixed_shares: bool) -> Batch:
-    homes = deal_examples(examples, job.plan.replicas, job.size, fixed_shares)
+    homes = deal_examples(examples, job.plan.replicas, job.size, fixed_shares, job.recipe.paired)
     return Batch(examples, homes, source.cache.get(examples) if source.cache else ())

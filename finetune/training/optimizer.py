@@ -33,7 +33,7 @@ class BlockOptimizer:
     def __init__(self, recipe: OptimizerRecipe, layout: Layout, vector: mx.array) -> None:
         self._layout = layout
         self._by_matrix = recipe.name in ("adafactor", "muon")
-        self._decay = recipe.weight_decay
+        self._decay, self._lora_plus = recipe.weight_decay, float(recipe.lora_plus)
         self._optimizer = {
             "adamw": lambda: optimizers.Adam(0.0, bias_correction=True),
             "adam": lambda: optimizers.Adam(0.0, bias_correction=True),
@@ -48,6 +48,7 @@ class BlockOptimizer:
             self._optimizer.state[WHOLE].clear()
 
     def update(self, vector: mx.array, gradient: mx.array, rate: float) -> mx.array:
+        before = vector
         if self._decay and self._coupled:
             gradient = gradient + self._decay * vector
         elif self._decay:
@@ -55,6 +56,12 @@ class BlockOptimizer:
         self._optimizer.learning_rate = rate
         updated = self._optimizer.apply_gradients(self._tree(gradient), self._tree(vector))
         vector = self._layout.join(updated) if self._by_matrix else updated[WHOLE]
+        if self._lora_plus != 1:  # every optimizer's step is proportional to its rate
+            ratios = {
+                n: mx.full(s, self._lora_plus if n.endswith("lora_b") else 1.0) for n, s in self._layout.shapes.items()
+            }
+            vector = before + (vector - before) * self._layout.join(ratios)
+        del before
         mx.eval(vector, self._optimizer.state)
         return vector
 

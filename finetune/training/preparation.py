@@ -31,7 +31,7 @@ def prepare(world: World, job: Job, source: Source | None) -> Iterator[Prepared]
             examples = [source.used(place) for place in places[start : start + size]]
             batch = Batch(examples, deal_examples(examples, replicas, job.size, fixed_shares=False))
         batch = share_batch(world, batch)
-        outputs = worker.run(batch).outputs
+        outputs = worker.run(batch, None).outputs
         world.barrier()
         states = [
             world.carry(

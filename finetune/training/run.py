@@ -1,22 +1,23 @@
 """From a command line to a run that is ready to load weights. Whatever can be refused is refused here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from finetune.cluster.world import World
 from finetune.errors import UserError
+from finetune.model.adapter_files import Tensors, read_adapter
 from finetune.model.files import describe_model
 from finetune.planning.inputs import Workload
 from finetune.planning.plan import Plan
 from finetune.recipe import Recipe
 from finetune.recipe.reading import read_recipe
 from finetune.training.arranging import arrange, workload
-from finetune.training.checkpoints import Identity, Progress, Tensors
-from finetune.training.job import Job, Model, open_everywhere, read_data, survey, with_node_batches
+from finetune.training.checkpoints import Identity, Progress
+from finetune.training.job import Job, Model, open_everywhere, survey, with_node_batches
 from finetune.training.optimizer import warmup_steps
 from finetune.training.run_folder import RunFolder, identity_of
-from finetune.training.source import Source
-from finetune.training.state import read_adapter
+from finetune.training.source import Source, read_data
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ def open_run(words: Sequence[str], names: list[str]) -> Root:
             )
     assert recipe
     same_model = resumed and resumed.identity.recipe["model"] == recipe.model
-    files = describe_model(recipe.model, resumed.identity.revision if resumed and same_model else None)
+    files = describe_model(
+        recipe.model, resumed.identity.revision if resumed and same_model else None, recipe.remote_code
+    )
     model = Model.open(recipe, files)
     source = Source(recipe, read_data(recipe, files), resumed.progress.step if resumed else 0)
     if recipe.train.patience and not len(source.dataset.valid):
@@ -79,12 +82,16 @@ def open_run(words: Sequence[str], names: list[str]) -> Root:
     return Root(model, source, folder, identity, progress, adapter, [*source.dataset.notes, *notes])
 
 
-def plan_job(world: World, recipe: Recipe | None, model: Model | None, source: Source | None) -> Job:
-    """Measures the live cluster and plans for it. The arguments are rank 0's; other ranks pass None."""
+def plan_job(world: World, recipe: Recipe | None, model: Model | None, source: Source | None, **changes: Any) -> Job:
+    """Measures the live cluster and plans for it. The arguments are rank 0's; other ranks pass None.
+
+    `changes` are to the Workload.
+    """
     recipe = world.broadcast(recipe, Recipe)
     world.watch.timeout = recipe.runtime.timeout
     model = open_everywhere(world, recipe, model)
     work = world.broadcast(workload(recipe, model.size, source, world.any_peer) if world.is_root else None, Workload)
+    work = replace(work, **changes)
     hosts = survey(world, recipe, model, work)
     plan = world.broadcast(arrange(recipe, model, hosts, work, source) if world.is_root else None, Plan)
     return Job(recipe, model.network, model.adapters, model.size, hosts, plan)

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
+from finetune.model.adapter_files import ADAPTER, ADAPTER_CONFIG
 from finetune.model.files import ModelFiles
 from finetune.planning.plan import Plan
 from finetune.recipe import Recipe
 from finetune.recipe.reading import recipe_yaml
 from finetune.storage import replacing
-from finetune.training.checkpoints import ADAPTER, ADAPTER_CONFIG, Checkpoints, Identity
+from finetune.training.checkpoints import Checkpoints, Identity
 from finetune.training.source import Source
 
 # Keys, and whole sections, that don't decide the result. `model` and `data` are compared by their contents.
 MAY_CHANGE = (
     "output",
+    "remote_code",
     "runtime.",
     "wandb.",
     "batch.per_node",
@@ -97,6 +99,7 @@ class RunFolder:
     def begin(self, recipe: Recipe, plan: Plan) -> list[str]:
         """Writes the recipe and the plan. Returns what the user should know."""
         notes = []
+        plan = replace(plan, after_step=self.resumed.progress.step if self.resumed else 0)
         try:
             if not self._lock:
                 self.path.mkdir(parents=True, exist_ok=True)

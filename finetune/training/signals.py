@@ -7,9 +7,10 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
-    def __init__(self, signals: tuple[signal.Signals, ...] = SIGNALS) -> None:
+    def __init__(self) -> None:
+        """Until `listen`, there is nothing to save, so Ctrl-C and SIGTERM end the job at once."""
         self.signal = 0
-        self.listen(signals)
+        self.listen((signal.SIGUSR1,))
 
     def listen(self, signals: tuple[signal.Signals, ...] = SIGNALS) -> None:
         for number in signals:

@@ -2,23 +2,35 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from finetune.data.dataset import Dataset
+from finetune.data.dataset import Dataset, load_dataset
 from finetune.data.example import Example
 from finetune.data.order import batch_indices, steps_per_epoch
+from finetune.data.packing import load_of
+from finetune.errors import UserError
+from finetune.model.files import ModelFiles
 from finetune.recipe import Recipe
 from finetune.training.frozen import FrozenCache, entry_name
+
+
+def read_data(recipe: Recipe, files: ModelFiles) -> Dataset:
+    if not files.has_tokenizer():
+        raise UserError(f"the model {files.name} has no tokenizer files")
+    data = replace(recipe.data, max_length=min(recipe.data.max_length, files.context() or recipe.data.max_length))
+    return load_dataset(data, files.folder, recipe.seed, paired=recipe.paired, remote_code=recipe.remote_code)
 
 
 class Source:
     def __init__(self, recipe: Recipe, dataset: Dataset, done: int = 0) -> None:
         """`done` steps have been trained before."""
         self.recipe, self.dataset, self.done = recipe, dataset, done
-        self._per_epoch = steps_per_epoch(len(dataset.train), recipe.batch.size)
-        self.steps = recipe.train.steps or math.ceil(round(recipe.train.epochs * self._per_epoch, 6))
+        self.width = 1 + recipe.paired  # examples in each of a batch's `batch.size` units
+        self.per_epoch = steps_per_epoch(len(dataset.train) // self.width, recipe.batch.size)
+        self.steps = recipe.train.steps or math.ceil(round(recipe.train.epochs * self.per_epoch, 6))
         self.cache: FrozenCache | None = None  # set where the plan uses it
         self.unprepared: list[int] = []  # places in `used` that the cache lacks
 
@@ -37,7 +49,7 @@ class Source:
     @cached_property
     def used_training(self) -> np.ndarray:
         """The training examples that the remaining steps use."""
-        if len(self.remaining) >= 2 * self._per_epoch:
+        if len(self.remaining) >= 2 * self.per_epoch:
             return np.arange(len(self.dataset.train))
         return np.unique(np.concatenate([self._indices(step) for step in self.remaining]))
 
@@ -47,6 +59,12 @@ class Source:
         return (
             np.concatenate([self.dataset.train.lengths[self.used_training], self.dataset.valid.lengths]).astype(int) - 1
         )
+
+    def used_loads(self, share_prefixes: bool) -> np.ndarray:
+        """Of each unit that `used` gives, as a micro-batch of its own."""
+        if self.width == 1 or not share_prefixes:
+            return self.used_lengths.reshape(-1, self.width).sum(axis=1)
+        return np.array([load_of([self.used(i), self.used(i + 1)], True) for i in range(0, len(self.used_lengths), 2)])
 
     def used(self, place: int) -> Example:
         """The training examples in use and then the validation set, numbered through."""
@@ -65,4 +83,7 @@ class Source:
         return missing
 
     def _indices(self, step: int) -> np.ndarray:
-        return batch_indices(len(self.dataset.train), self.recipe.batch.size, self.recipe.seed, step)
+        return (self.width * self._units(step)[:, None] + np.arange(self.width)).ravel()
+
+    def _units(self, step: int) -> np.ndarray:
+        return batch_indices(len(self.dataset.train) // self.width, self.recipe.batch.size, self.recipe.seed, step)

@@ -1,16 +1,14 @@
 """Moves the adapter and the optimizer state between rank 0 and the ranks that hold them, by global name."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 from safetensors.numpy import load, save
 
-from finetune.errors import UserError
-from finetune.model.adapters import Adapters
-from finetune.training.checkpoints import ADAPTER, ADAPTER_CONFIG, Checkpoint, Tensors
+from finetune.model.adapter_files import Tensors
+from finetune.training.checkpoints import Checkpoint
+from finetune.training.scorer import Scorer
 from finetune.training.trainer import Trainer
 
 
@@ -26,39 +24,21 @@ def collect(trainer: Trainer) -> Iterator[tuple[int, Tensors, Tensors]]:
         yield block, {name: tensors.pop(name) for name in layout.shapes}, tensors
 
 
-def restore(trainer: Trainer, adapter: Tensors | None, checkpoint: Checkpoint | None, updates: int) -> None:
-    """Gives all ranks rank 0's `adapter`, if it has one, and its checkpoint's optimizer state."""
-    if not trainer.world.broadcast(adapter is not None, bool):
+def load_adapter(scorer: Scorer, adapter: Tensors | None) -> None:
+    """Gives all ranks rank 0's `adapter`, if it has one."""
+    if not scorer.world.broadcast(adapter is not None, bool):
         return
-    for block, layout in trainer.job.adapters.layouts.items():
-        data = b""
-        if adapter is not None:
-            parameters = {name: adapter[name] for name in layout.shapes}
-            data = save(parameters | (checkpoint.optimizer(block) if checkpoint else {}))
-        tensors = load(trainer.world.exchange(data)[0])
-        if block in trainer.vectors:
-            trainer.vectors[block] = layout.join(tensors)
-            mx.eval(trainer.vectors[block])
-            if updates:
-                trainer.optimizers[block].restore({name: mx.array(value) for name, value in tensors.items()}, updates)
+    for block, layout in scorer.job.adapters.layouts.items():
+        data = save({name: adapter[name] for name in layout.shapes}) if adapter else b""
+        tensors = load(scorer.world.exchange(data)[0])
+        if block in scorer.vectors:
+            scorer.vectors[block] = layout.join(tensors)
+            mx.eval(scorer.vectors[block])
 
 
-def read_adapter(folder: str, adapters: Adapters) -> Tensors:
-    """An adapter in mlx-lm's format, rescaled so that it computes the same under this recipe's `lora.alpha`."""
-    path = Path(folder).expanduser()
-    try:
-        scale = json.loads((path / ADAPTER_CONFIG).read_bytes())["lora_parameters"]["scale"]
-        arrays = mx.load(str(path / ADAPTER))
-    except (OSError, ValueError, KeyError, RuntimeError) as error:
-        raise UserError(f"lora.init_from is {folder}, which holds no adapter in mlx-lm's format: {error}") from error
-    assert isinstance(arrays, dict)
-    wanted = {name: shape for layout in adapters.layouts.values() for name, shape in layout.shapes.items()}
-    for name in sorted(wanted.keys() | arrays.keys()):
-        theirs, ours = arrays[name].shape if name in arrays else "absent", wanted.get(name, "absent")
-        if theirs != ours:
-            raise UserError(
-                f"the adapter in {folder} doesn't match: {name} is {theirs} there and {ours} here. "
-                "Set lora.rank, lora.layers and lora.targets as they were for it"
-            )
-    factor = {"a": 1, "b": scale / adapters.recipe.scale}
-    return {name: np.array(array.astype(mx.float32) * factor[name[-1]]) for name, array in arrays.items()}
+def load_optimizers(trainer: Trainer, checkpoint: Checkpoint | None, updates: int) -> None:
+    """Gives all ranks the optimizer state in rank 0's `checkpoint`."""
+    for block in trainer.job.adapters.layouts:
+        tensors = load(trainer.world.exchange(save(checkpoint.optimizer(block)) if checkpoint else b"")[0])
+        if block in trainer.optimizers:
+            trainer.optimizers[block].restore({name: mx.array(value) for name, value in tensors.items()}, updates)

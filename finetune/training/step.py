@@ -18,13 +18,15 @@ from finetune.planning.plan import ReplicaPlan, place_of
 from finetune.planning.schedule import schedule
 from finetune.training.feed import Batch, deliver_frozen
 from finetune.training.job import Job
+from finetune.training.objective import Objective, Score
 
 
 @dataclass
 class Outcome:
-    loss: float = 0  # summed over the targets that this rank scored
+    score: Score = field(default_factory=Score)  # of the examples that this rank scored
+    losses: dict[int, float] = field(default_factory=dict)  # their summed cross-entropies, by index
     tokens: int = 0  # of this rank's replica
-    suspects: list[int] = field(default_factory=list)  # examples of micro-batches whose loss is not finite
+    suspects: list[int] = field(default_factory=list)  # examples whose loss is not finite
     outputs: dict[int, np.ndarray] = field(default_factory=dict)  # by example, where the pass ends below the head
 
 
@@ -35,27 +37,34 @@ class Worker:
         self.world, self.job, self.replicas = world, job, replicas
         self.place = place_of(world.rank, replicas)
         self.stage: Stage | None = None  # None on a rank that has no work
-        self._below = self._above = None
+        self.below: Link | None = None
+        self.above: Link | None = None
         if place := self.place:
             device.reserve(place.stage.memory, cache_bytes(place.stage))
             self.stage = Stage(job.network, job.adapters, driver_for(job.size), place.stage)
             self.stage.load()
             gc.freeze()  # or each collection during a step walks through everything that was imported
-            self._below, self._above = (
+            self.below, self.above = (
                 None if peer is None else Link(world, peer, job.wire_type) for peer in (place.previous, place.next)
             )
 
-    def run(self, batch: Batch, train: bool = False, noise: Noise | None = None) -> Outcome:
-        """Forward, and if `train` also backward, which leaves the summed loss's gradients in the stage."""
+    def run(
+        self, batch: Batch, objective: Objective | None, train: bool = False, noise: Noise | None = None
+    ) -> Outcome:
+        """Forward, and if `train` also backward, which leaves the summed loss's gradients in the stage.
+
+        A pass that ends below the head has no `objective`.
+        """
         from_cache = self.replicas[0].stages[0].layers[0] > 0
         frozen = deliver_frozen(self.world, batch, self.replicas, self.job.row_bytes) if from_cache else {}
-        place, stage, below, above = self.place, self.stage, self._below, self._above
+        place, stage, below, above = self.place, self.stage, self.below, self.above
         if not (place and stage):
             return Outcome()
         examples = batch.of(place.index)
         # Dropout differs between examples, so with it they have nothing in common.
         sharing = stage.driver.shares_prefixes and not noise
-        micro = pack(examples, place.replica.micro_batch_tokens, place.replica.micro_batches, sharing)
+        paired = bool(objective and self.job.recipe.paired)
+        micro = pack(examples, place.replica.micro_batch_tokens, place.replica.micro_batches, sharing, paired)
         outcome = Outcome(tokens=sum(len(example.tokens) for example in examples))
         train = train and stage.trains
 
@@ -72,11 +81,8 @@ class Worker:
             cotangent = None
             if above:
                 above.send(x)
-            elif stage.scores:
-                loss, cotangent = state.driver.loss(x, train)
-                mx.eval(cotangent)
-                outcome.loss += loss
-                outcome.suspects += [] if math.isfinite(loss) else [example.index for example in micro[i].examples]
+            elif objective:
+                cotangent = _score(objective, state, x, train, outcome)
             else:
                 rows = np.array(x.astype(self.job.wire_type).view(mx.uint8))
                 outcome.outputs |= {e.index: rows[own] for e, own in zip(micro[i].examples, micro[i].rows, strict=True)}
@@ -100,3 +106,21 @@ class Worker:
     def _cached(self, part: MicroBatch, frozen: dict[int, np.ndarray]) -> mx.array:
         rows = [frozen[example.index][shared:] for example, shared in zip(part.examples, part.shared, strict=True)]
         return mx.array(np.concatenate(rows)).view(self.job.wire_type)
+
+
+def _score(objective: Objective, state: Pass, x: mx.array, train: bool, outcome: Outcome) -> mx.array | None:
+    """Adds a micro-batch's loss to `outcome`, and returns its gradient by the last block's output."""
+    examples = state.driver.batch.examples
+    counts = np.array([example.targets.sum() for example in examples])
+    by_target, cotangent = state.driver.loss(x, train)
+    losses = np.add.reduceat(by_target.astype(float), counts.cumsum() - counts)
+    score, weights = objective.score(examples, losses, counts)
+    outcome.score += score
+    outcome.losses |= {example.index: float(loss) for example, loss in zip(examples, losses, strict=True)}
+    outcome.suspects += [
+        example.index for example, loss in zip(examples, losses, strict=True) if not math.isfinite(loss)
+    ]
+    if cotangent is not None and weights is not None:
+        cotangent = (cotangent * mx.array(weights.repeat(counts)[:, None], mx.float32)).astype(cotangent.dtype)
+    mx.eval(cotangent)
+    return cotangent

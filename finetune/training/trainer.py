@@ -11,13 +11,14 @@ from finetune.events import Stepped
 from finetune.model.driver import Noise
 from finetune.training.feed import Batch
 from finetune.training.job import Job
+from finetune.training.objective import Score
 from finetune.training.optimizer import BlockOptimizer
-from finetune.training.step import Worker
+from finetune.training.scorer import Scorer
 
 
 @dataclass(frozen=True)
 class RankReport:
-    loss: float
+    score: Score
     squares: float  # of the gradient, from the first replica's ranks only
     suspects: list[int]
     tokens: int
@@ -26,21 +27,16 @@ class RankReport:
     wait: float
 
 
-class Trainer:
+class Trainer(Scorer):
     """Each rank holds the parameters and optimizer state of its own blocks only."""
 
     def __init__(self, world: World, job: Job) -> None:
-        self.world, self.job = world, job
-        self.worker = Worker(world, job, job.plan.replicas)
-        stage = self.worker.stage
-        self.vectors = stage.vectors if stage else {}
-        self.optimizers: dict[int, BlockOptimizer] = {}
+        super().__init__(world, job)
+        self.optimizers = {
+            block: BlockOptimizer(job.recipe.optimizer, job.adapters.layouts[block], vector)
+            for block, vector in self.vectors.items()
+        }
         self.suspects: list[int] = []  # examples that may have caused the last skipped step
-        for block, layout in job.adapters.layouts.items():
-            if stage and block in stage.blocks:
-                self.vectors[block] = job.adapters.initial(block, job.recipe.seed)
-                mx.eval(self.vectors[block])
-                self.optimizers[block] = BlockOptimizer(job.recipe.optimizer, layout, self.vectors[block])
         self._since = time.perf_counter(), dict(world.seconds)
 
     @property
@@ -54,12 +50,13 @@ class Trainer:
     def step(self, batch: Batch, step: int, rate: float) -> Stepped:
         world, recipe = self.world, self.job.recipe
         noise = Noise(recipe.lora.dropout, recipe.seed, step) if recipe.lora.dropout else None
-        outcome = self.worker.run(batch, train=True, noise=noise)
+        objective = self.objective(batch)
+        outcome = self.worker.run(batch, objective, train=True, noise=noise)
         gradients = self._summed_gradients()
-        squares = [mx.square(gradient / batch.targets).sum() for gradient in gradients.values()]
+        squares = [mx.square(gradient / objective.divisor).sum() for gradient in gradients.values()]
         start, before = self._since
         own = RankReport(
-            loss=outcome.loss,
+            score=outcome.score,
             squares=sum(map(float, squares)) if self.speaks_for_its_blocks else 0,
             suspects=outcome.suspects,
             tokens=outcome.tokens,
@@ -69,12 +66,12 @@ class Trainer:
         )
         reports = world.gather(own, RankReport)
 
-        loss = sum(report.loss for report in reports) / batch.targets
+        score = sum((report.score for report in reports), Score())
         norm = math.sqrt(sum(report.squares for report in reports))
-        finite = math.isfinite(loss) and math.isfinite(norm)
+        finite = math.isfinite(score.mean) and math.isfinite(norm)
         if finite:
             clip = recipe.optimizer.clip
-            scale = (clip / norm if clip and norm > clip else 1) / batch.targets
+            scale = (clip / norm if clip and norm > clip else 1) / objective.divisor
             for block, optimizer in self.optimizers.items():
                 self.vectors[block] = optimizer.update(self.vectors[block], gradients.pop(block) * scale, rate)
         else:
@@ -83,7 +80,7 @@ class Trainer:
         seconds = time.perf_counter() - start
         return Stepped(
             step=step,
-            loss=loss,
+            loss=score.mean,
             grad_norm=norm,
             lr=rate,
             tokens=batch.tokens,
@@ -95,11 +92,8 @@ class Trainer:
             compute_seconds=tuple(max(0, seconds - report.transfer - report.wait) for report in reports),
             transfer_seconds=tuple(report.transfer for report in reports),
             wait_seconds=tuple(report.wait for report in reports),
+            preference=score.preference if recipe.paired else None,
         )
-
-    def summed_loss(self, batch: Batch) -> float:
-        """Over the whole batch, forward only and without dropout."""
-        return sum(self.world.gather(self.worker.run(batch).loss, float))
 
     def _summed_gradients(self) -> dict[int, mx.array]:
         """For this rank's blocks, over all replicas. Ranks that don't hold a block add zeros, so replicas may be cut

@@ -143,3 +143,17 @@ def write_chats(path, count, longest=40):
         lines.append(json.dumps({"messages": (system if i % 5 else []) + turns}) + "\n")
     path.write_text("".join(lines))
     return path
+
+
+def write_pairs(path, count):
+    """Preference pairs in which the chosen answer is made of a to d, and the rejected one of e to h."""
+    chance = random.Random(0)
+
+    def text(letters, least):
+        return "".join(chance.choices(letters, k=chance.randint(least, 24)))
+
+    rows = [
+        {"prompt": text("abcdefgh", 1), "chosen": text("abcd", 2), "rejected": text("efgh", 2)} for _ in range(count)
+    ]
+    path.write_text("".join(json.dumps(row | {"system": "Answer in a few letters."}) + "\n" for row in rows))
+    return path

@@ -8,7 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from mlx_lm.utils import load_model
 
 from finetune.commands import main
@@ -18,30 +19,58 @@ from finetune.recipe.reading import read_recipe
 from support.launch import metrics, run, settings
 
 
-def stock_model(folder, layers, keys=None, quantize=None):
+def stock_model(folder, layers, keys=None, quantize=None, dora=False):
     """With random adapters; a zero lora_b would hide lora_a's gradient."""
     model, _ = load_model(folder)
     if quantize:
         nn.quantize(model, 64, quantize)
     model.set_dtype(mx.float32)
     model.freeze()
-    linear = {k for b in model.layers for k, m in b.named_modules() if isinstance(m, nn.Linear | nn.QuantizedLinear)}
+    kinds = (nn.Linear, nn.QuantizedLinear, *((SwitchLinear, QuantizedSwitchLinear) if keys else ()))
+    linear = {k for b in model.layers for k, m in b.named_modules() if isinstance(m, kinds)}
     keys = [k for k in linear if (k.endswith(tuple(keys)) if keys else not k.endswith((".gate", ".router")))]
     config = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
-    linear_to_lora_layers(model, len(model.layers) if layers == "all" else layers, config)
+    linear_to_lora_layers(model, len(model.layers) if layers == "all" else layers, config, use_dora=dora)
     generator = np.random.RandomState(1)
     names = sorted(tree_flatten(model.trainable_parameters()))
-    adapter = {name: mx.array(generator.normal(0, 0.05, w.shape), mx.float32) for name, w in names}
+    adapter = {
+        name: w * name.endswith(".m") + mx.array(generator.normal(0, 0.05, w.shape), mx.float32) for name, w in names
+    }
     model.load_weights(list(adapter.items()), strict=False)
     model.train()
     return model, adapter, config
 
 
-def plain_loss(model, examples):
+def summed_losses(model, examples):
+    """Each example's, with its number of targets."""
     length = max(len(example.tokens) for example in examples)
     tokens = mx.array(np.stack([np.pad(e.tokens, (0, length - len(e.tokens))) for e in examples]))
     mask = mx.array(np.stack([np.pad(e.targets, (0, length - len(e.targets))) for e in examples]))[:, 1:]
-    return (nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]) * mask).sum() / mask.sum()
+    return (nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]) * mask).sum(axis=1), mask.sum(axis=1)
+
+
+def plain_loss(model, examples, objective="sft", beta=0.1, base=None):
+    """The preference losses as their papers write them."""
+    losses, counts = summed_losses(model, examples)
+    if objective == "sft":
+        return losses.sum() / counts.sum()
+    if objective == "dpo":
+        ratios = summed_losses(base, examples)[0] - losses
+        return -nn.log_sigmoid(beta * (ratios[::2] - ratios[1::2])).mean()
+    chance = mx.exp(-losses / counts)
+    odds = chance / (1 - chance)
+    return ((losses / counts)[::2] - beta * nn.log_sigmoid(mx.log(odds[::2] / odds[1::2]))).mean()
+
+
+def base_model(folder):
+    model, _ = load_model(folder)
+    model.set_dtype(mx.float32)
+    return model
+
+
+def tuned_model(folder, adapter):
+    """As `mlx_lm.generate --adapter-path` loads it."""
+    return load_adapters(base_model(folder), str(adapter)).eval()
 
 
 def relative_error(ours, theirs):
@@ -80,7 +109,11 @@ def one_step(scratch, model, rows, overrides=None, **launching):
     values |= {"optimizer": {"name": "sgd", "lr": 16, "schedule": "constant", "warmup": 0, "clip": None}}
     values |= overrides or {}
     stock, before, config = stock_model(
-        model, values["lora.layers"], values.get("lora.targets"), values.get("quantize")
+        model,
+        values["lora.layers"],
+        values.get("lora.targets"),
+        values.get("quantize"),
+        values.get("lora.variant") == "dora",
     )
     mx.save_safetensors(str(scratch / "adapters.safetensors"), before)
     (scratch / "adapter_config.json").write_text(json.dumps({"lora_parameters": config}))
@@ -90,9 +123,13 @@ def one_step(scratch, model, rows, overrides=None, **launching):
         assert main(["train", *settings(values)]) == 0
 
     recipe = read_recipe([str(scratch / "run/recipe.yaml")])
-    train = load_dataset(recipe.data, model, recipe.seed).train
-    examples = [train[int(i)] for i in batch_indices(len(train), recipe.batch.size, recipe.seed, 1)]
-    loss, gradient = nn.value_and_grad(stock, plain_loss)(stock, examples)
+    train, width = load_dataset(recipe.data, model, recipe.seed, paired=recipe.paired).train, 1 + recipe.paired
+    chosen = batch_indices(len(train) // width, recipe.batch.size, recipe.seed, 1)
+    examples = [train[width * int(i) + side] for i in chosen for side in range(width)]
+    base = base_model(model) if recipe.objective == "dpo" else None
+    loss, gradient = nn.value_and_grad(
+        stock, lambda: plain_loss(stock, examples, recipe.objective, recipe.beta, base)
+    )()
     after = adapter_of(scratch / "run")
     ours = {name: (before[name] - after[name]) / 16 for name in after}
     return OneStep(

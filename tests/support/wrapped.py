@@ -20,7 +20,12 @@ RANK = launch().rank
 def metal(ranks):
     """These ranks take the paths of a Mac's GPU."""
     if RANK in ranks:
-        device.report = lambda: {"kind": "metal", "count": 1, "max_recommended_working_set_size": 48000 * 2**20}
+        device.report = lambda: {
+            "kind": "metal",
+            "count": 1,
+            "memory_size": 2**36,
+            "max_recommended_working_set_size": 48000 * 2**20,
+        }
 
 
 def apart(_):
@@ -62,6 +67,22 @@ def fault(spec):
 
 
 WORLDS = []
+
+
+def sluggish(rank):
+    """That rank's forward passes take several times as long."""
+    from finetune.model.stage import Stage
+
+    forward = Stage.forward
+
+    def slow(*args):
+        start = time.perf_counter()
+        result = forward(*args)
+        time.sleep(0.2 + 3 * (time.perf_counter() - start))
+        return result
+
+    if rank == RANK:
+        Stage.forward = slow
 
 
 def pids(folder):

@@ -1,0 +1,106 @@
+"""`finetune doctor`"""
+
+import json
+import platform
+import shutil
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from finetune import device
+from finetune.cluster.checkup import Connection, connections, device_traps, memory_traps, mpi_traps
+from finetune.cluster.start import run_on_cluster, software, software_differences
+from finetune.cluster.world import World
+from finetune.errors import UserError
+from finetune.model.files import copies_that_differ, describe_model
+from finetune.planning.hosts import size_text
+from finetune.recipe import Recipe
+from finetune.recipe.reading import read_recipe
+from finetune.storage import cache_folder
+
+
+@dataclass(frozen=True)
+class HostReport:
+    host: str
+    facts: dict[str, str]
+    software: dict[str, str]
+    model_samples: dict[str, str]
+    advice: list[str]
+    problems: list[str]
+
+
+def run(args: Namespace) -> int:
+    return run_on_cluster(lambda world: _examine(world, args), same_software=False)
+
+
+def _examine(world: World, args: Namespace) -> int:
+    recipes = world.broadcast([read_recipe(args.recipe)] if world.is_root and args.recipe else [], list[Recipe])
+    reports = world.gather(_own_report(world, recipes[0] if recipes else None), HostReport)
+    links = connections(world)
+    if not world.is_root:
+        return 0
+    problems = [f"rank {rank} on {r.host}: {problem}" for rank, r in enumerate(reports) for problem in r.problems]
+    problems += software_differences(world.names, [report.software for report in reports])
+    problems += copies_that_differ(world.names, [report.model_samples for report in reports])
+    if args.json:
+        print(
+            json.dumps({"ranks": list(map(asdict, reports)), "links": list(map(asdict, links)), "problems": problems})
+        )
+        return 2 if problems else 0
+    for rank, report in enumerate(reports):
+        print(f"rank {rank} on {report.host}")
+        facts = report.facts | {"versions": ", ".join(f"{name} {version}" for name, version in report.software.items())}
+        lines = [*facts.items(), *(_link_lines(links[rank], rank) if rank < len(links) else [])]
+        for name, text in [*lines, *(("advice", text) for text in report.advice)]:
+            print(f"  {name:10}{text}")
+    print("\n".join(f"problem: {problem}" for problem in problems) or "No problem found.")
+    return 2 if problems else 0
+
+
+def _link_lines(connection: Connection, rank: int) -> list[tuple[str, str]]:
+    link, faster = connection.link, connection.faster
+    over = f"over {connection.interface}" if connection.interface else "within the host"
+    lines = [("link", f"to rank {rank + 1} {over}: {link.latency * 1e3:.2f} ms, {link.rate * 8 / 1e6:,.0f} Mbit/s")]
+    if faster:
+        flags = f"give mpirun `--mca btl_tcp_if_include {faster}`, or list its addresses in mlx.launch's host file"
+        lines.append(("advice", f"{faster} may be faster: {flags}"))
+    return lines
+
+
+def _own_report(world: World, recipe: Recipe | None) -> HostReport:
+    current, usable = device.current(), device.usable_memory(world.sharing)
+    facts = {
+        "device": current.kind if current.name == current.kind else f"{current.kind} ({current.name})",
+        "memory": f"{size_text(usable)} usable by this rank; the host has {size_text(psutil.virtual_memory().total)}",
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "disk": f"{size_text(_free(cache_folder('frozen')))} free for caches",
+    }
+    problems = device_traps() + (mpi_traps() if world.backend == "none" else [])
+    samples: dict[str, str] = {}
+    if recipe:
+        try:
+            files = describe_model(recipe.model, remote_code=recipe.remote_code)
+            shards, samples, free = (
+                files.shards(),
+                files.samples() | {"the revision": files.revision or ""},
+                _free(files.folder),
+            )
+            missing = files.missing(shards)
+            facts["model"] = (
+                f"{len(shards) - len(missing)} of {len(shards)} weight files in {files.folder}; {size_text(free)} free"
+            )
+            if missing and not files.revision and world.size == 1:
+                problems.append(f"the model lacks {missing[0]}: copy it there")
+            if files.revision and (needed := files.total_bytes() * len(missing) / len(shards) / world.size) > free:
+                problems.append(f"the model needs about {size_text(needed)} more disk: free some, or move HF_HOME")
+        except UserError as error:
+            problems.append(str(error))
+        if world.is_root:
+            facts["disk"] += f", {size_text(_free(Path(recipe.output).expanduser().resolve()))} for the run"
+    return HostReport(world.names[world.rank], facts, software(), samples, memory_traps(), problems)
+
+
+def _free(path: Path) -> int:
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free

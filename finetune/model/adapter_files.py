@@ -1,0 +1,71 @@
+"""Adapters on disk, in mlx-lm's format, which is ours, and in PEFT's."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from finetune.errors import UserError
+from finetune.model.adapters import Adapters
+from finetune.model.network import Network
+
+ADAPTER, ADAPTER_CONFIG, PEFT_ADAPTER = "adapters.safetensors", "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
+PEFT_PARTS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+
+Tensors = dict[str, np.ndarray]
+
+
+def transformers_name(network: Network, layer: str) -> str:
+    """What Hugging Face's model calls one of mlx-lm's layers."""
+    if network.family == "gpt2":
+        return layer.replace("model.", "transformer.", 1)
+    return layer.replace(
+        "language_model.model.", "model.language_model." if "text_config" in network.files.config() else "model.", 1
+    )
+
+
+def peft_name(network: Network, name: str) -> str:
+    """Of a parameter. PEFT's matrices are also the transposes of ours."""
+    layer, _, part = name.rpartition(".")
+    return f"{PEFT_PREFIX}{transformers_name(network, layer)}.{PEFT_PARTS[part]}"
+
+
+def read_adapter(place: str, adapters: Adapters) -> Tensors:
+    """From a folder or its safetensors file, rescaled so that it computes the same under this recipe's `lora.alpha`."""
+    path = Path(place).expanduser()
+    folder = path.parent if path.is_file() else path
+    try:
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        peft = "peft_type" in config
+        scale = _peft_scale(config) if peft else config["lora_parameters"]["scale"]
+        arrays: Any = mx.load(str(path if path.is_file() else folder / (PEFT_ADAPTER if peft else ADAPTER)))
+        mx.eval(arrays)
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise UserError(f"{place} holds no LoRA adapter in mlx-lm's or PEFT's format: {error}") from error
+    wanted = {name: shape for layout in adapters.layouts.values() for name, shape in layout.shapes.items()}
+    if peft:
+        ours = {peft_name(adapters.network, name): name for name in wanted}
+        arrays = {ours.get(name, name): array.T for name, array in arrays.items()}
+    for name in sorted(wanted.keys() | arrays.keys()):
+        there, here = arrays[name].shape if name in arrays else "absent", wanted.get(name, "absent")
+        if there != here:
+            raise UserError(
+                f"the adapter in {place} doesn't match: {name} is {there} there and {here} here. "
+                "Set model, lora.rank, lora.layers, lora.targets and lora.variant as they were for it"
+            )
+    factor = scale / adapters.recipe.scale
+    return {
+        name: np.array(array.astype(mx.float32) * (factor if name.endswith("lora_b") else 1), order="C")
+        for name, array in arrays.items()
+    }
+
+
+def _peft_scale(config: dict[str, Any]) -> float:
+    if config["peft_type"] != "LORA" or config.get("alpha_pattern") or config.get("rank_pattern"):
+        raise ValueError("only plain LoRA, rsLoRA and DoRA with one rank and one alpha can be read")
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
+        raise ValueError(f"it belongs to a base that {config['init_lora_weights']} has changed")
+    return config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)

@@ -1,0 +1,117 @@
+"""Runs wandb's client on JSON lines from stdin: the arguments of `wandb.init`, and then what to log."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+SETTINGS: dict[str, Any] = {
+    # The terminal, the command line and the working tree can all hold training text.
+    "console": "off",
+    "x_disable_meta": True,
+    "disable_code": True,
+    "disable_git": True,
+    "x_save_requirements": False,
+    "x_disable_stats": True,  # they would be this process's
+    "silent": True,
+    "init_timeout": 20,
+}
+
+
+def dashboard(entity: str, project: str, group: str) -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as spaces
+
+    def section(name: str, x: str, charts: dict[str, list[str] | str]) -> Any:
+        """A chart has a list of metrics, or all those under a prefix."""
+        lines = [
+            panels.LinePlot(title=title, x=x, **({"metric_regex": f"^{y}/"} if isinstance(y, str) else {"y": y}))
+            for title, y in charts.items()
+        ]
+        return spaces.Section(name=name, panels=[*lines], is_open=True)
+
+    sections = [
+        section(
+            "Learning",
+            "step",
+            {"Loss": ["train/loss", "valid/loss"], "Learning rate": ["train/lr"], "Gradient norm": ["train/grad_norm"]},
+        ),
+        section(
+            "Speed",
+            "step",
+            {
+                "Tokens/s": ["speed/tokens_per_second"],
+                "Efficiency": ["speed/efficiency"],
+                "Tokens/s by host": "tokens_per_second",
+            },
+        ),
+        section(
+            "Hosts",
+            "step",
+            {
+                "Memory, of the budget": "memory_share_of_budget",
+                "Compute": "compute_seconds",
+                "Transfer": "transfer_seconds",
+                "Waiting": "wait_seconds",
+            },
+        ),
+        section(
+            "Scaling", "nodes", {"Tokens/s against nodes": ["scaling/measured", "scaling/ideal", "scaling/predicted"]}
+        ),
+    ]
+    runs = spaces.RunsetSettings(filters=[spaces.Metric("Group") == group])
+    name = "finetune " + group.encode("ascii", "replace").decode()  # views refuse some characters
+    return spaces.Workspace(entity=entity, project=project, name=name, sections=sections, runset_settings=runs)
+
+
+def _open(arguments: dict[str, Any]) -> Any:
+    if os.environ.get("WANDB_MODE", "online") == "online":
+        try:  # stdin is no terminal, so it doesn't ask for a login
+            return wandb.init(**arguments, settings=wandb.Settings(**SETTINGS))
+        except Exception as error:  # its errors have no common type
+            print(f"wandb logs offline: {str(error).strip().splitlines()[0]}")
+            wandb.teardown()
+    return wandb.init(**arguments | {"resume": None}, mode="offline", settings=wandb.Settings(**SETTINGS))
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGUSR1):  # the trainer decides when to stop
+        signal.signal(number, signal.SIG_IGN)
+    arguments = json.loads(sys.stdin.readline())
+    wants_dashboard = arguments.pop("dashboard", False)
+    run = _open(arguments)
+    if run.offline:
+        print(
+            f"To send this run to wandb: wandb login, then wandb sync {shlex.quote(str(Path(run.dir).parent))}",
+            flush=True,
+        )
+    else:
+        print(f"wandb: {run.url}", flush=True)
+        try:
+            if wants_dashboard:
+                print(f"wandb dashboard: {dashboard(run.entity, run.project, run.group).save().url}", flush=True)
+        except Exception as error:
+            print(f"wandb couldn't save the dashboard: {error}", flush=True)
+    # Our own step, not wandb's, which can't go back when a run resumes from a checkpoint.
+    run.define_metric("*", step_metric="step" if arguments["job_type"] == "train" else "nodes")
+    points = []
+    for line in sys.stdin:
+        run.log(values := json.loads(line))
+        points += [values] if "nodes" in values else []
+    if arguments["job_type"] == "scaling":
+        nodes, keys = [point["nodes"] for point in points], ["measured", "ideal"]
+        rates = [[point[f"scaling/{key}"] for point in points] for key in keys]
+        run.log({"scaling_chart": wandb.plot.line_series(nodes, rates, keys, "Tokens/s against nodes", "nodes")})
+    run.finish()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception as error:
+        sys.exit(f"wandb has stopped, and training goes on: {error}")

@@ -1,0 +1,66 @@
+"""A recipe that tests run, change and run again."""
+
+import signal
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from unittest.mock import patch
+
+from finetune.commands import main
+from finetune.training.trainer import Trainer
+from support.launch import settings
+
+
+@dataclass(frozen=True)
+class Said:
+    out: str
+    err: str
+
+
+def call(*words, status=0):
+    """A command, in this process."""
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+        ended = main(list(map(str, words)))
+    assert ended == status, err.getvalue()
+    return Said(out.getvalue(), err.getvalue())
+
+
+@dataclass(frozen=True)
+class Job:
+    values: dict
+
+    def __or__(self, changes):
+        return Job(self.values | changes)
+
+    @property
+    def folder(self):
+        return Path(self.values["output"])
+
+    @property
+    def words(self):
+        return settings(self.values)
+
+    def beside(self, name):
+        return self | {"output": self.folder.with_name(name)}
+
+    def train(self, status=0):
+        return call("train", *self.words, status=status).err
+
+    def train_until(self, last, number=signal.SIGUSR1):
+        """Sends the signal during step `last`."""
+        step = Trainer.step
+
+        def signalling(trainer, batch, current, rate):
+            if current == last:
+                signal.raise_signal(number)
+            return step(trainer, batch, current, rate)
+
+        with patch.object(Trainer, "step", signalling):
+            return self.train(status=128 + number)
+
+    def checkpoints(self):
+        return [int(path.name[5:]) for path in sorted(self.folder.glob("checkpoints/step-*"))]
+
+    def files(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}

@@ -1,0 +1,94 @@
+"""The doctor, and the device module on faked reports."""
+
+import json
+import os
+
+import mlx.core as mx
+import pytest
+from support.jobs import call
+from support.launch import BIN, run
+
+from finetune import device
+from finetune.cluster.checkup import device_traps, faster_interface, memory_traps
+from finetune.recipe.schema import GB, MB
+
+METAL = {"kind": "metal", "count": 1, "memory_size": 64 * GB, "max_recommended_working_set_size": 48000 * MB}
+CUDA = {"kind": "cuda", "count": 2, "total_memory": 80 * GB, "free_memory": 40 * GB}
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    def install(report):
+        monkeypatch.setattr(device, "report", lambda: report)
+        device.current.cache_clear()
+
+    yield install
+    device.current.cache_clear()
+
+
+def test_each_host_and_link_is_reported_with_what_differs(job):
+    result = run("doctor", *job.words, "--json", ranks=2, status=2, hooks={"older_mlx": 1, "apart": True, "metal": [0]})
+    found = json.loads(result.stdout)
+    assert [rank["facts"]["device"].split()[0] for rank in found["ranks"]] == ["metal", "cpu"]
+    assert all(rank["facts"]["model"].startswith("1 of 1 weight files") for rank in found["ranks"])
+    assert found["links"][0]["link"]["rate"] > 1e6
+    (problem,) = found["problems"]
+    assert "Host1.local has 0.1.0" in problem
+
+
+def test_traps_come_with_their_fixes(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{BIN}")
+    assert "No problem found" in run("doctor").stdout
+    (tmp_path / "mpirun").write_text("#!/bin/sh\necho HYDRA build details\n")
+    (tmp_path / "mpirun").chmod(0o755)
+    monkeypatch.setenv("MLX_METAL_FAST_SYNCH", "1")
+    said = call("doctor", "model=./absent", "data.train=x", status=2).out
+    assert all(text in said for text in ("can't use MPICH", "MLX_METAL_FAST_SYNCH is set", "no model folder"))
+
+
+def test_train_makes_the_cheap_checks(job, monkeypatch):
+    monkeypatch.setenv("MLX_METAL_FAST_SYNCH", "1")
+    assert "can wedge the GPU: unset it" in job.train()
+
+
+def test_a_cpu_where_a_gpu_is_expected(monkeypatch):
+    monkeypatch.delenv("FINETUNE_DEVICE")
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert "arm64 Python" in device_traps()[0]
+
+
+def test_a_faster_interface_is_named():
+    assert faster_interface("en0", {"en0": 0, "bridge0": 0}) == "bridge0"
+    assert faster_interface("eth0", {"eth0": 1000, "eth1": 10000, "docker0": 40000}) == "eth1"
+    assert faster_interface("eth1", {"eth0": 1000, "eth1": 10000}) is None
+
+
+def test_metal(fake, monkeypatch):
+    fake(METAL)
+    assert device.usable_memory(2) == 24000 * MB
+    assert device.activation_type(mx.bfloat16) == mx.bfloat16
+    assert "iogpu.wired_limit_mb=57344" in memory_traps()[0]
+    limits = []
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    monkeypatch.setattr(mx, "set_cache_limit", limits.append)
+    device.reserve(46 * GB, 4 * GB)
+    assert limits == [4 * GB, 48000 * MB]  # MLX raises above the working set
+    fake(METAL | {"max_recommended_working_set_size": 57344 * MB})
+    assert not memory_traps()
+
+
+def test_cuda(fake):
+    fake(CUDA)
+    assert 36 * GB < device.usable_memory(1) < 40 * GB
+    assert device.current().is_gpu
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/a/b", "a/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")]
+)
+def test_a_containers_limit_counts(tmp_path, membership, file):
+    (tmp_path / "self").write_text(membership + "\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"{GB}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert min(device.container_limits(tmp_path, tmp_path / "self")) == GB
