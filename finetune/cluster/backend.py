@@ -33,7 +33,10 @@ def open_group(launch: Launch) -> Any:
 def _point_mlx_at_mpi() -> None:
     os.environ["MLX_MPI_LIBNAME"] = find_mpi()
     os.environ["OMPI_MPI_THREAD_LEVEL"] = "3"  # sends and receives run on streams of their own
+    # Otherwise a receive that is posted ahead spins, and takes half the core from the stage's own work.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    os.environ.setdefault("OMPI_MCA_threads_pthreads_yield_strategy", "nanosleep")
+    os.environ.setdefault("OMPI_MCA_threads_pthreads_nanosleep_time", "300000")
 
 
 def find_mpi() -> str:

@@ -40,7 +40,8 @@ def run_on_cluster(work: Callable[[World], int | None], same_software: bool = Tr
             return 0
         status = work(world) or 0
         watch.barrier(final=True)
-        world.group = None  # a split group must not outlive the world's, whose end finalises MPI
+        # MLX finalises MPI when it drops the world's group, so nothing may hold on to that or to a part of it.
+        world.group = everyone.group = None
         return status
     except UserError as error:
         watch.fail(str(error) if everyone.is_root else f"on {seats[everyone.rank].host}: {error}", 2)

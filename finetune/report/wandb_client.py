@@ -64,7 +64,7 @@ def dashboard(entity: str, project: str, group: str) -> Any:
             "Scaling", "nodes", {"Tokens/s against nodes": ["scaling/measured", "scaling/ideal", "scaling/predicted"]}
         ),
     ]
-    runs = spaces.RunsetSettings(filters=[spaces.Metric("Group") == group])
+    runs = spaces.RunsetSettings(filters=spaces.And(spaces.Metric("Group") == group))
     name = "finetune " + group.encode("ascii", "replace").decode()  # views refuse some characters
     return spaces.Workspace(entity=entity, project=project, name=name, sections=sections, runset_settings=runs)
 

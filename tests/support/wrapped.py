@@ -78,7 +78,7 @@ def sluggish(rank):
     def slow(*args):
         start = time.perf_counter()
         result = forward(*args)
-        time.sleep(0.2 + 3 * (time.perf_counter() - start))
+        time.sleep(0.3 + 3 * (time.perf_counter() - start))
         return result
 
     if rank == RANK:

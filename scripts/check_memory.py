@@ -1,0 +1,65 @@
+#!/usr/bin/env python3
+"""Compares each rank's predicted peak memory with the measured one, on real models. See docs/planning.md."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.watched import watch
+
+SQL, MATHS, CHATS = "wikisql/train.jsonl", "gsm8k/train.jsonl", "llama_factory/kto_en_demo.json"
+# Model, data, ranks, and settings.
+CASES = [
+    ("135M", SQL, 1, "batch.size=4"),
+    ("135M", MATHS, 1, "batch.size=2 quantize=4 lora.rank=32"),
+    ("135M", MATHS, 1, "batch.size=3 lora.layers=6 runtime.frozen_cache=always"),
+    ("135M", CHATS, 1, "batch.size=1 data.max_length=1024 runtime.checkpointing=always lora.layers=10"),
+    ("135M", SQL, 2, "batch.size=6 quantize=8 lora.dropout=0.1"),
+    ("135M", MATHS, 2, "batch.size=4 runtime.stages=2"),
+    ("135M", SQL, 2, "batch.size=4 runtime.memory=240MB runtime.frozen_cache=never lora.rank=4"),
+    ("135M", SQL, 1, "batch.size=2 runtime.memory=160MB lora.layers=4 runtime.frozen_cache=never"),
+    ("360M", SQL, 1, "batch.size=2 lora.layers=8 runtime.frozen_cache=never"),
+    ("360M", SQL, 2, "batch.size=3 quantize=4 runtime.stages=2 lora.variant=dora"),
+    ("360M", SQL, 2, "batch.size=4 runtime.memory=560MB lora.rank=8 runtime.frozen_cache=never"),
+    ("360M", MATHS, 3, "batch.size=3 runtime.stages=3 lora.layers=12 runtime.frozen_cache=never optimizer.name=sgd"),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of the public data sets")
+    parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)), metavar="N")
+    parser.add_argument("--seed", type=int, default=0, help="draws other examples")
+    args = parser.parse_args()
+    ratios = []
+    for number in args.cases:
+        model, data, ranks, settings = CASES[number]
+        command = ["mpirun", "--oversubscribe", "-np", str(ranks), sys.executable, "-m", "finetune.train"]
+        command += [
+            f"model=HuggingFaceTB/SmolLM2-{model}-Instruct",
+            f"data.train={args.data / data}",
+            "data.valid=null",
+        ]
+        command += ["train.steps=2", f"seed={args.seed}", *settings.split()]
+        with tempfile.TemporaryDirectory() as scratch:
+            env = {**os.environ, "FINETUNE_CACHE": scratch}
+            run = watch(command, Path(scratch, "run"), 900, stderr=subprocess.DEVNULL, env=env)
+        print(f"{number}: {model}, {Path(data).parent}, {settings}")
+        for stage in run.stages:
+            rank = stage["rank"]
+            ratios.append(stage["memory"] / run.peak(rank))
+            print(
+                f"  rank {rank}, blocks {stage['layers']}, {stage['checkpointed']} checkpointed, {stage['streamed']} "
+                f"streamed: predicted {stage['memory'] >> 20} MB, measured {run.peak(rank) >> 20} MB "
+                f"({ratios[-1] - 1:+.1%}), resident {run.resident[rank] >> 20} MB",
+                flush=True,
+            )
+    print(f"predictions are from {min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%} off")
+    sys.exit(not 1 <= min(ratios) <= max(ratios) <= 1.15)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""SmolLM2-135M-Instruct on public data, checked in other programs. Run with `scripts/test -m 'long or peers'`."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import convert
+from mlx_lm.utils import dequantize_model
+from support.jobs import Job, call
+from support.launch import BIN, finish, metrics, start
+from support.reference import base_model, plain_loss, tuned_model
+
+from finetune.data.example import Example
+from finetune.data.packing import micro_batch
+from finetune.data.tokenizer import Tokenizer
+from finetune.model.families import driver_for
+from finetune.model.files import describe_model
+from finetune.model.projections import Matrix
+from finetune.model.stage import Stage
+from finetune.planning.plan import StagePlan
+from finetune.training.result import open_result
+from finetune.training.source import read_data
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED = Path(__file__).parents[2] / "shared/data"
+PROMPT = "table: 1-10015132-16\ncolumns: Player, No., Nationality\nQ: What is the nationality of Terrence Ross?\nA:"
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")]
+
+
+def train(folder, **changes):
+    values = {
+        "model": MODEL,
+        "output": folder,
+        "data.train": SHARED / "wikisql",
+        "data.max_valid": 16,
+        "lora.layers": 12,
+    }
+    job = Job(
+        values
+        | {"batch.size": 8, "train.steps": 10, "optimizer.lr": 1e-3}
+        | {k.replace("__", "."): v for k, v in changes.items()}
+    )
+    result = finish(start("train", *job.words, ranks=2), 1800)
+    assert result.returncode == 0, result.stderr
+    print(metrics(folder, "eval"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("wikisql") / "run")
+
+
+@pytest.fixture(scope="module")
+def logits(trained):
+    """The prompt's tokens, and the logits that the training path gives them."""
+    result = open_result(str(trained), [])
+    network, adapters = result.model.network, result.model.adapters
+    stage = Stage(network, adapters, driver_for(result.model.size), StagePlan(0, (0, len(network.blocks)), 0, 0))
+    stage.load()
+    stage.vectors = {block: layout.join(result.adapter) for block, layout in adapters.layouts.items()}
+    tokens = np.array([*Tokenizer(network.files.folder).encode(PROMPT), 0], np.int32)
+    x, _ = stage.forward(micro_batch([Example(0, tokens, np.arange(len(tokens)) > 0)], False), None, None, train=False)
+    return tokens[None, :-1], np.array(Matrix.of(network.head).apply(network.model.model.norm(x)))
+
+
+def assert_same(theirs, ours):
+    print("largest difference in a logit:", np.abs(np.array(theirs)[0] - ours).max())
+    assert np.abs(np.array(theirs)[0] - ours).max() < 1e-3
+
+
+def tuned_answer(trained):
+    return json.loads(
+        call("generate", trained, "--raw", "--prompt", PROMPT, "--max-tokens", 12, "--only", "tuned", "--json").out
+    )["tuned"]
+
+
+def test_two_ranks_lower_the_loss_and_stock_mlx_lm_loads_the_result(trained, logits):
+    first, last = metrics(trained, "eval")
+    assert last["loss"] < 0.8 * first["loss"]
+    assert_same(tuned_model(describe_model(MODEL).folder, trained)(mx.array(logits[0])), logits[1])
+    command = [
+        BIN / "mlx_lm.generate",
+        "--model",
+        MODEL,
+        "--adapter-path",
+        trained,
+        "--ignore-chat-template",
+        "-m",
+        "6",
+    ]
+    said = subprocess.run([*command, "--prompt", PROMPT], capture_output=True, text=True, check=True, timeout=600)
+    assert "SELECT" in said.stdout
+
+
+def test_the_fused_model(trained, logits, tmp_path):
+    call("export", trained, "--to", "fused", tmp_path / "fused")
+    assert_same(base_model(tmp_path / "fused")(mx.array(logits[0])), logits[1])
+
+
+def test_a_4_bit_base_trains_and_fusing_keeps_the_gain(tmp_path):
+    convert(MODEL, str(tmp_path / "4bit"), quantize=True)
+    folder = train(tmp_path / "run", model=tmp_path / "4bit", optimizer__lr=1e-4)
+    before, after = (record["loss"] for record in metrics(folder, "eval"))
+    assert after < before - 0.1
+    result = open_result(str(folder), [])
+    examples, kept = list(read_data(result.recipe, result.model.network.files).valid), {}
+    for bits, flags in {"default": [], "4": ["--bits", 4]}.items():
+        call("export", folder, "--to", "fused", tmp_path / bits, *flags)
+        model = base_model(tmp_path / bits)
+        dequantize_model(model)  # the same values; a CPU's quantised matmul would take minutes
+        kept[bits] = (before - float(plain_loss(model, examples))) / (before - after)
+    print("share of the gain that is kept:", kept)
+    assert kept["default"] > 0.95
+
+
+def test_dpo_raises_the_held_out_margin(tmp_path):
+    data = {"data__train": SHARED / "llama_factory/dpo_en_demo.json", "data__max_length": 192, "data__valid": 0.2}
+    folder = train(
+        tmp_path / "run",
+        objective="dpo",
+        lora__layers=4,
+        train__steps=24,
+        optimizer__lr=5e-4,
+        data__max_valid=None,
+        **data,
+    )
+    first, last = metrics(folder, "eval")
+    assert last["margin"] > first["margin"] + 0.05
+    assert last["accuracy"] > first["accuracy"]
+
+
+def peft_logits(model, adapter, tokens):
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return PeftModel.from_pretrained(base, adapter)(torch.tensor(tokens).long()).logits.numpy()
+
+
+@pytest.mark.peers
+def test_peft(trained, logits, tmp_path):
+    call("export", trained, "--to", "peft", tmp_path / "peft")
+    assert_same(peft_logits(MODEL, tmp_path / "peft", logits[0]), logits[1])
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("family", "variant"), [("llama", "dora"), ("qwen2", "rslora"), ("qwen3", "lora"), ("gpt2", "lora")]
+)
+def test_peft_on_tiny_models(job, tiny, tmp_path, family, variant):
+    (job | {"model": tiny(family), "lora.variant": variant, "optimizer.lr": 0.01}).train()
+    call("export", job.folder, "--to", "peft", tmp_path / "peft")
+    tokens = np.arange(3, 40)[None]
+    assert_same(
+        peft_logits(tiny(family), tmp_path / "peft", tokens),
+        np.array(tuned_model(tiny(family), job.folder)(mx.array(tokens)))[0],
+    )
+
+
+@pytest.mark.peers
+def test_llama_cpp(trained, tmp_path):
+    base, program = os.environ.get("SMOLLM2_GGUF"), shutil.which("llama-completion")
+    if not (base and program):
+        pytest.skip("needs llama-completion on PATH, and the base model's GGUF file in SMOLLM2_GGUF")
+    call("export", trained, "--to", "gguf", tmp_path / "out")
+
+    def answer(*flags):
+        command = [
+            program,
+            "-m",
+            base,
+            *flags,
+            "-p",
+            PROMPT,
+            "-n",
+            "12",
+            "--temp",
+            "0",
+            "-no-cnv",
+            "--no-display-prompt",
+        ]
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True, timeout=300
+        ).stdout.strip()
+
+    assert answer("--lora", tmp_path / "out/adapter.gguf") == tuned_answer(trained).strip() != answer()
