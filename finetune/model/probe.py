@@ -18,7 +18,7 @@ from finetune.planning.costs import block_flops, estimate_footprint, ideal_token
 from finetune.planning.inputs import Footprint, Growth, ModelSize
 
 FEW_TOKENS = 16
-TIMING_SECONDS = 0.25
+TIMING_SECONDS = 0.4
 
 
 class BlockProbe:
@@ -63,12 +63,13 @@ class BlockProbe:
         if device.current().is_gpu:
             work()  # compiles its kernels
         together()
-        start, runs = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < TIMING_SECONDS:
+        times = [time.perf_counter()]
+        while times[-1] - times[0] < TIMING_SECONDS:
             work()
-            runs += 1
+            times.append(time.perf_counter())
+        times = times[1:] if len(times) > 2 else times  # the first run also fetches its memory from the system
         self._network.release(self._network.block_weights[block])
-        return runs * operations / elapsed
+        return (len(times) - 1) * operations / (times[-1] - times[0])
 
     def _affordable(self, length: int, most: int, least: int) -> int:
         """The most tokens, in halving steps, that are sure to fit; 0 if `least` may not."""

@@ -52,6 +52,12 @@ class Batching:
     count: int  # micro-batches
     tokens: int  # the most in one
     in_flight: int  # the most on any stage
+    loads: tuple[tuple[float, ...], ...] = ()  # of each step's micro-batches, where the whole run is known
+
+    def held(self, in_flight: int) -> float:
+        """The most tokens in that many micro-batches in a row."""
+        known = (sum(step[i : i + in_flight]) for step in self.loads for i in range(len(step)))
+        return max(known, default=in_flight * self.tokens)
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,8 @@ class CostModel:
             False: _running([block.cpu_weights for block in blocks]),
         }
         self._adapted = _ranges(_running(adapted))
-        self._adapter = (
-            4 * (2 + work.moments if work.trains else 1) * _ranges(_running([block.adapter for block in blocks]))
-        )
+        self._gradients = 4 * _ranges(_running([block.adapter for block in blocks]))
+        self._adapter = (2 + work.moments if work.trains else 1) * self._gradients
         # Updating a block holds its old values, its new ones and some temporaries.
         self._update = 4 * (4 + 3 * work.moments if work.trains else 3) * max(block.adapter for block in blocks)
         self._recompute = forward.mean()
@@ -112,7 +117,8 @@ class CostModel:
         footprint = host.footprint or self._estimates[host.gpu]
         in_flight = min(batching.in_flight, to_end, batching.count)
         hidden = tokens * model.hidden * (model.itemsize if host.gpu else 4)
-        saved = 1.02 * footprint.saved.at(tokens)
+        saved = 1.02 * footprint.saved.at(batching.held(in_flight) / in_flight)
+        kept = hidden * batching.held(in_flight) / in_flight / tokens  # by a block that is checkpointed
         work = np.where(self._adapted > 0, footprint.backward.at(tokens), 0)
         work = WORK_MARGIN * np.maximum(work, footprint.forward.at(tokens))
         work = np.maximum(work, self._scores * self._head_work(host.gpu, tokens))
@@ -125,11 +131,16 @@ class CostModel:
 
         checkpointed = np.zeros_like(self._adapted)
         if model.cuttable and runtime.checkpointing != "never":
-            relief = in_flight * max(1, saved - hidden)
+            relief = in_flight * max(1, saved - kept)
             needed = np.ceil((memory - host.limit) / relief)
             checkpointed = self._adapted if runtime.checkpointing == "always" else needed.clip(0, self._adapted)
             # A block that is recomputed takes the room of one that wasn't, if there is one.
-            memory = memory - checkpointed * relief + ((checkpointed == self._adapted) & (checkpointed > 0)) * saved
+            recomputed = 1.02 * footprint.saved.at(tokens) - saved * (checkpointed < self._adapted)
+            memory = memory - checkpointed * relief + (checkpointed > 0) * recomputed
+        if batching.loads and max(map(len, batching.loads)) <= in_flight:
+            # With no forward pass after the first backward one, gradients take the room of freed activations.
+            freed = footprint.saved.at(min(step[0] for step in batching.loads))
+            memory = memory - (checkpointed == 0) * np.minimum(self._gradients, self._adapted * max(0, freed))
 
         streamed, read = np.zeros_like(self._adapted), np.zeros_like(weights)
         if stream:

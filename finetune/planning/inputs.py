@@ -12,7 +12,7 @@ class Growth:
     fixed: float
     per_token: float
 
-    def at(self, tokens: int) -> float:
+    def at(self, tokens: float) -> float:
         return self.fixed + self.per_token * tokens
 
 

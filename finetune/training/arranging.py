@@ -126,7 +126,7 @@ def _plan(hosts: tuple[Host, ...], size: ModelSize, work: Workload, source: Sour
     plan = make_plan(hosts, size, work)
     if not source or len(source.remaining) * work.batch > REPLAYED_EXAMPLES:
         return plan
-    largest = [float(work.longest)] * len(plan.replicas)
+    loads: list[list[tuple[float, ...]]] = [[] for _ in plan.replicas]
     for step in source.remaining:
         examples = source.batch(step)
         homes = deal_examples(examples, plan.replicas, size, plan.fixed_shares, source.recipe.paired)
@@ -139,10 +139,14 @@ def _plan(hosts: tuple[Host, ...], size: ModelSize, work: Workload, source: Sour
                 size.lean and not source.recipe.lora.dropout,
                 source.recipe.paired,
             )
-            largest[i] = max([largest[i], *(part.load for part in parts)])
+            loads[i] += [tuple(part.load for part in parts)] if parts else []
     costs, replicas, by_rank = CostModel(size, work), [], {host.rank: host for host in hosts}
-    for replica, tokens in zip(plan.replicas, largest, strict=True):
-        batching = Batching(replica.batch, replica.micro_batches, math.ceil(tokens), replica.stages[0].in_flight)
+    for replica, steps in zip(plan.replicas, loads, strict=True):
+        tokens = max([work.longest, *map(max, steps)])
+        batching = Batching(
+            replica.batch, replica.micro_batches, math.ceil(tokens), replica.stages[0].in_flight, tuple(steps)
+        )
         chain = [by_rank[stage.rank] for stage in replica.stages]
-        replicas.append(cut(costs, chain, batching, any(stage.streamed for stage in replica.stages)) or replica)
+        tighter = cut(costs, chain, batching, any(stage.streamed for stage in replica.stages)) or replica
+        replicas.append(replace(tighter, seconds=replica.seconds))  # which decides the dealing that was replayed
     return replace(plan, replicas=tuple(replicas))
