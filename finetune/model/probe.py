@@ -14,7 +14,7 @@ from finetune.model.driver import Driver, Noise
 from finetune.model.families import driver_for
 from finetune.model.gradients import record
 from finetune.model.network import Network
-from finetune.planning.costs import block_flops, estimate_footprint, ideal_tokens
+from finetune.planning.costs import OVERHEAD_TOKENS, block_flops, estimate_footprint, ideal_tokens
 from finetune.planning.inputs import Footprint, Growth, ModelSize
 
 FEW_TOKENS = 16
@@ -49,7 +49,9 @@ class BlockProbe:
         tokens = self._affordable(length, 1024 if device.current().is_gpu else 256, FEW_TOKENS)
         if tokens:
             driver, x = self._set_up(block, tokens, length)
-            operations = len(x) * sum(block_flops(self._size.blocks[block], self._size.hidden, length))
+            operations = (len(x) + OVERHEAD_TOKENS) * sum(
+                block_flops(self._size.blocks[block], self._size.hidden, length)
+            )
 
             def work() -> None:
                 self._record(driver, block, x)[1](x)
