@@ -108,6 +108,18 @@ def activation_type(stored: mx.Dtype) -> mx.Dtype:
     return stored if current().is_gpu else mx.float32
 
 
+def dequantize(weight: mx.array, scales: mx.array, *biases: mx.array, **packing: Any) -> mx.array:
+    """On a CPU, MLX spends most of its time on interleaving the values. Spreading each byte over two is free of that."""
+    if current().is_gpu or packing["mode"] != "affine" or packing["bits"] not in (4, 8):
+        return mx.dequantize(weight, scales, *biases, **packing)
+    values = weight.view(mx.uint8)
+    if packing["bits"] == 4:
+        wide = values.astype(mx.uint16)
+        values = ((wide | wide * 16) & 0x0F0F).view(mx.uint8)
+    groups = values.astype(scales.dtype).reshape(*scales.shape, -1)
+    return (groups * scales[..., None] + biases[0][..., None]).reshape(values.shape)
+
+
 def exp_now(x: mx.array) -> mx.array:
     """For an `x` that no gradient passes through. On a CPU, NumPy's vectorised `exp` is several times as fast."""
     if current().is_gpu:

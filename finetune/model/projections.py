@@ -35,7 +35,7 @@ class Matrix:
     def dense(self, dtype: mx.Dtype | None = None) -> mx.array:
         """By default in the type of the device's activations."""
         parts: Any = [p.astype(dtype or device.activation_type(p.dtype)) if _is_float(p) else p for p in self.parts]
-        dense = mx.dequantize(*parts, **self.packing) if self.packing else parts[0]
+        dense = device.dequantize(*parts, **self.packing) if self.packing else parts[0]
         return dense.astype(dtype or device.activation_type(dense.dtype))
 
     def row_squares(self) -> mx.array:

@@ -1,6 +1,7 @@
 """Predicts a stage's memory and time. Results are matrices: entry [a, b] is for holding blocks a to b of the pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def logits_at_once(gpu: bool) -> int:
 
 
 # Going through a block's weights once costs about as much as this many more tokens.
-OVERHEAD_TOKENS = 32
+OVERHEAD_TOKENS = 64
 # MLX allocates for the operations that it has queued, and how far it runs ahead varies.
 WORK_MARGIN = 1.25
 
@@ -96,6 +97,7 @@ class CostModel:
         self._flops = _ranges(_running(forward + adapted * backward)) + self._scores * head
         self._estimates = {gpu: estimate_footprint(model, gpu, work.longest) for gpu in (True, False)}
         self.largest_block = max(block.weights for block in blocks)
+        self._known = lru_cache(maxsize=256)(self._stage)  # a large cluster has few kinds of host
 
     def weights(self, gpu: bool) -> np.ndarray:
         return _ranges(self._sizes[gpu]) + self._ends
@@ -113,6 +115,9 @@ class CostModel:
     def stage(self, host: Host, batching: Batching, to_end: int, length: int, stream: bool) -> StageCosts:
         """For `host` in a chain of `length` stages, `to_end` of them from it on. With `stream`, whatever
         doesn't fit is read from disk."""
+        return self._known(replace(host, rank=0, name="", link=0), batching, to_end, length, stream)
+
+    def _stage(self, host: Host, batching: Batching, to_end: int, length: int, stream: bool) -> StageCosts:
         model, runtime, tokens = self.model, self.work.runtime, batching.tokens
         footprint = host.footprint or self._estimates[host.gpu]
         in_flight = min(batching.in_flight, to_end, batching.count)

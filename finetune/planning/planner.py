@@ -53,7 +53,10 @@ def make_plan(hosts: Sequence[Host], model: ModelSize, work: Workload) -> Plan:
     # A ring all-reduce moves nearly twice the gradient over each link.
     gradient = 4 * sum(block.adapter for block in model.blocks[work.start : work.stop])
     summing = 2 * gradient * (1 - 1 / len(hosts)) / min(host.link for host in hosts) if len(chains) > 1 else 0
-    seconds = max(replica.seconds for replica in replicas) + summing
+    # Rank 0 sends the other replicas their examples' cached states.
+    sent = sum(r.batch for r in replicas if r.stages[0].rank) * work.mean * model.hidden if work.start else 0
+    sending = sent * (model.itemsize if all(host.gpu for host in hosts) else 4) / min(host.link for host in hosts)
+    seconds = max(replica.seconds for replica in replicas) + summing + sending
     return Plan(tuple(replicas), (), bool(work.per_node or work.even), seconds, tuple(notes))
 
 
