@@ -108,8 +108,8 @@ def activation_type(stored: mx.Dtype) -> mx.Dtype:
     return stored if current().is_gpu else mx.float32
 
 
-def dequantize(weight: mx.array, scales: mx.array, *biases: mx.array, **packing: Any) -> mx.array:
-    """On a CPU, MLX spends most of its time on interleaving the values. Spreading each byte over two is free of that."""
+def dequantize(weight: mx.array, scales: mx.array, *biases: Any, **packing: Any) -> mx.array:
+    """On a CPU, MLX spends most of its time on interleaving the values; spreading each byte over two avoids that."""
     if current().is_gpu or packing["mode"] != "affine" or packing["bits"] not in (4, 8):
         return mx.dequantize(weight, scales, *biases, **packing)
     values = weight.view(mx.uint8)

@@ -42,7 +42,7 @@ class Terminal:
                 self._recent.append(event)
                 self._tokens, self._seconds = self._tokens + event.tokens, self._seconds + event.seconds
                 seconds = sum(step.seconds for step in self._recent)
-                figures = f"loss {event.loss:.3f}, {sum(step.tokens for step in self._recent) / seconds:.0f} tokens/s"
+                figures = f"loss {event.loss:.3f}, {sum(step.tokens for step in self._recent) / seconds:.1f} tokens/s"
                 self.advance("train", "steps", event.step, self._started.steps, figures, seconds / len(self._recent))
             case Evaluated():
                 pairs = event.preference
