@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 import psutil
 
 from finetune.recipe.schema import MB
@@ -104,6 +103,11 @@ def _keep_heap(size: int) -> None:
         libc.free(ctypes.c_void_p(start))
 
 
+def polling_nanoseconds() -> int:
+    """Between two looks for a message. Beside a GPU the cores are free; on a CPU each look interrupts the work."""
+    return 10**5 if current().is_gpu else 10**6
+
+
 def activation_type(stored: mx.Dtype) -> mx.Dtype:
     return stored if current().is_gpu else mx.float32
 
@@ -118,16 +122,3 @@ def dequantize(weight: mx.array, scales: mx.array, *biases: Any, **packing: Any)
         values = ((wide | wide * 16) & 0x0F0F).view(mx.uint8)
     groups = values.astype(scales.dtype).reshape(*scales.shape, -1)
     return (groups * scales[..., None] + biases[0][..., None]).reshape(values.shape)
-
-
-def exp_now(x: mx.array) -> mx.array:
-    """For an `x` that no gradient passes through. On a CPU, NumPy's vectorised `exp` is several times as fast."""
-    if current().is_gpu:
-        return mx.exp(x)
-    mx.eval(x)
-    return mx.array(np.exp(np.asarray(x)))
-
-
-def exp(x: mx.array) -> mx.array:
-    """On Linux CPUs, MLX's `exp` takes three times as long as its `power`."""
-    return mx.exp(x) if current().is_gpu or sys.platform != "linux" else mx.power(math.e, x)

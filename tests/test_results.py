@@ -66,7 +66,7 @@ def test_generate(job, tiny, family, ranks, words):
 
 
 def test_generate_streams_plain_text(job, tiny):
-    job = trained(job, tiny())
+    job = trained(job, tiny(bits=4))
     said = call("generate", job.folder, "--prompt", PROMPT, "--max-tokens", 16, "--only", "tuned").out
     assert said == stock_answers(job)["tuned"] + "\n"
     assert "prompt is empty" in call("generate", job.folder, "--prompt", " ", status=2).err

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from finetune import device
 from finetune.cluster.launcher import Launch
 from finetune.errors import UserError
 
@@ -36,7 +37,7 @@ def _point_mlx_at_mpi() -> None:
     # Otherwise a receive that is posted ahead spins, and takes half the core from the stage's own work.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     os.environ.setdefault("OMPI_MCA_threads_pthreads_yield_strategy", "nanosleep")
-    os.environ.setdefault("OMPI_MCA_threads_pthreads_nanosleep_time", "300000")
+    os.environ.setdefault("OMPI_MCA_threads_pthreads_nanosleep_time", str(device.polling_nanoseconds()))
 
 
 def find_mpi() -> str:

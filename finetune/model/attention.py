@@ -1,13 +1,13 @@
 """Causal attention on a flat token stream: each example attends to its own rows, shared or not."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import mlx.core as mx
 import numpy as np
 
 from finetune import device
 from finetune.data.packing import MicroBatch
-from finetune.model.gradients import with_gradient
+from finetune.model.gradients import in_numpy, with_gradient
 
 # Metal's fused backward pass is reported to raise for fewer queries than this.
 MIN_FUSED_QUERIES = 9
@@ -75,20 +75,15 @@ def _tiles(q: mx.array, k: mx.array, v: mx.array, count: int, length: int) -> mx
         for i in range(0, count, tile)
     ]
 
-    def scores(q: mx.array, rows: slice, seen: int) -> mx.array:
-        mask = _mask(repeats, 1 << length.bit_length())[rows.start - rows.stop :, -seen:]
-        return q[:, rows] @ k[:, :seen].swapaxes(1, 2) + mask
-
     outputs: list[mx.array] = []
     logs = []
     for rows, seen in spans:
         # Ordered, or MLX would hold many tiles' scores at once.
-        s = scores(mx.depends(q, outputs[-1:]) if outputs else q, rows, seen)
-        top = s.max(axis=-1, keepdims=True)
-        weights = device.exp(s - top)
-        total = weights.sum(axis=-1, keepdims=True)
+        weights = (mx.depends(q, outputs[-1:]) if outputs else q)[:, rows] @ k[:, :seen].swapaxes(1, 2)
+        total, log = in_numpy(partial(_softmax, repeats), [weights], *[(*weights.shape[:2], 1)] * 2)
         outputs.append(weights @ v[:, :seen] / total)
-        logs.append(top + mx.log(total))
+        logs.append(log)
+        del weights
     log = _join(logs, 1)
     output = mx.depends(_join(outputs, 1), [log])
 
@@ -97,8 +92,9 @@ def _tiles(q: mx.array, k: mx.array, v: mx.array, count: int, length: int) -> mx
         dq: list[mx.array] = []
         dk = dv = k[:, :0]
         for rows, seen in spans:
-            weights = device.exp(scores(mx.depends(q, [g, dk, dv, *dq[-1:]]), rows, seen) - log[:, rows])
-            ds = (g[:, rows] @ v[:, :seen].swapaxes(1, 2) - mean[:, rows]) * weights
+            weights = mx.depends(q, [g, dk, dv, *dq[-1:]])[:, rows] @ k[:, :seen].swapaxes(1, 2)
+            ds = g[:, rows] @ v[:, :seen].swapaxes(1, 2)
+            in_numpy(partial(_softmax_gradient, repeats), [weights, log[:, rows], ds, mean[:, rows]])
             dq.append(ds @ k[:, :seen])
             dk = _accumulate(dk, ds.swapaxes(1, 2) @ q[:, rows])
             dv = _accumulate(dv, weights.swapaxes(1, 2) @ g[:, rows])
@@ -107,13 +103,35 @@ def _tiles(q: mx.array, k: mx.array, v: mx.array, count: int, length: int) -> mx
     return with_gradient(output, [q, k, v], backward)
 
 
+def _softmax(repeats: int, scores: np.ndarray, total: np.ndarray, log: np.ndarray) -> None:
+    """Turns `scores` into weights that are yet to be divided by their `total`. `log` is their log-sum-exp."""
+    _mask(scores, repeats)
+    top = scores.max(axis=-1, keepdims=True)
+    scores -= top
+    log[...] = top + np.log(np.exp(scores, out=scores).sum(axis=-1, keepdims=True, out=total))
+
+
+def _softmax_gradient(
+    repeats: int, scores: np.ndarray, log: np.ndarray, gradient: np.ndarray, mean: np.ndarray
+) -> None:
+    """Turns `scores` into weights, and the `gradient` by the weights into that by the scores."""
+    _mask(scores, repeats)
+    scores -= log
+    gradient -= mean
+    gradient *= np.exp(scores, out=scores)
+
+
+def _mask(scores: np.ndarray, repeats: int) -> None:
+    """A tile's queries are the last of its keys."""
+    count = scores.shape[1] // repeats
+    scores[..., -count:] += _triangle(count, repeats)
+
+
+@lru_cache(maxsize=128)
+def _triangle(count: int, repeats: int) -> np.ndarray:
+    return np.triu(np.full((count, count), -np.inf, np.float32), 1).repeat(repeats, axis=0)
+
+
 def _accumulate(shorter: mx.array, longer: mx.array) -> mx.array:
     missing = longer.shape[1] - shorter.shape[1]
     return longer + mx.pad(shorter, [(0, 0), (0, missing), (0, 0)]) if shorter.size else longer
-
-
-@lru_cache(maxsize=32)
-def _mask(repeats: int, width: int) -> mx.array:
-    """The last queries of `width` keys. Its lower right corner is the mask of any tile, none of which passes 96."""
-    query = np.repeat(np.arange(width - 96, width), repeats)[:, None]
-    return mx.array(np.where(np.arange(width) <= query, 0, -np.inf).astype(np.float32))

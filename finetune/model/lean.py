@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from finetune import device
 from finetune.data.packing import MicroBatch
 from finetune.model.attention import Attention
 from finetune.model.driver import Driver, Noise
-from finetune.model.gradients import with_gradient
+from finetune.model.gradients import in_numpy, with_gradient
 from finetune.model.loss import Scored, linear_head_loss
 from finetune.model.network import Network
 from finetune.model.projections import Matrix
@@ -60,8 +61,13 @@ class LeanDriver(Driver):
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     if device.current().is_gpu:  # one kernel each way, and only the inputs are kept
         return with_gradient(_fused_swiglu(gate, up), [gate, up], lambda g: _fused_swiglu_gradients(g, gate, up))
-    sigmoid = 1 / (1 + device.exp(-gate))  # most of the cost on a CPU, so it is kept
+    (sigmoid,) = in_numpy(_sigmoid, [gate], gate.shape)  # most of the cost on a CPU, so it is kept
     return with_gradient(gate * sigmoid * up, [gate, up], lambda g: _swiglu_gradients(g, gate, up, sigmoid))
+
+
+def _sigmoid(x: np.ndarray, out: np.ndarray) -> None:
+    np.exp(np.negative(x, out=out), out=out)
+    np.divide(1, np.add(out, 1, out=out), out=out)
 
 
 def _swiglu_gradients(g: mx.array, gate: mx.array, up: mx.array, sigmoid: mx.array) -> tuple[mx.array, mx.array]:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from finetune import device
+from finetune.model.gradients import in_numpy
 from finetune.model.projections import Matrix
 from finetune.planning.costs import logits_at_once
 
@@ -32,18 +33,25 @@ def linear_head_loss(hidden: mx.array, head: Matrix, labels: mx.array, gradient:
         here, picked = at == column - start, mx.take_along_axis(logits, at, axis=1)
         correct = mx.where(here, picked, correct)
         previous, top = top, mx.maximum(top, logits.max(axis=1, keepdims=True))
-        shrink = device.exp(previous - top)
-        weights = device.exp_now(mx.put_along_axis(logits, at, mx.where(here, -mx.inf, picked), axis=1) - top)
+        shrink = mx.exp(previous - top)
+        weights = _exp(mx.put_along_axis(logits, at, mx.where(here, -mx.inf, picked), axis=1) - top)
         others = others * shrink + weights.sum(axis=1, keepdims=True)
         if gradient:
             pull = pull * shrink + rows.times(weights.astype(hidden.dtype), transpose=False)
         del rows, logits, weights
         mx.eval(correct, others, pull)
-    total = others + device.exp(correct - top)
+    total = others + mx.exp(correct - top)
     loss = np.array(mx.log(total) + (top - correct))[:, 0]
     if not gradient:
         return loss, None
     return loss, ((pull - others * head.rows(labels).dense()) / total).astype(hidden.dtype)
+
+
+def _exp(x: mx.array) -> mx.array:
+    if device.current().is_gpu:
+        return mx.exp(x)
+    in_numpy(lambda values: np.exp(values, out=values), [x])
+    return x
 
 
 def any_head_loss(

@@ -79,7 +79,7 @@ class Terminal:
             )
         # Time left follows the steps' own times, which leave out loading and evaluation.
         left = FORMAT if pace is None else FORMAT.replace("{remaining}", tqdm.format_interval((total - done) * pace))
-        self._bar.bar_format = left
+        self._bar.bar_format = FORMAT.partition(", {remaining}")[0] if done == total else left
         self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update(done - self._bar.n)
         if not self._live and (done == total or time.monotonic() - self._printed > LINE_SECONDS):

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.sample_utils import make_sampler
 
 from finetune.cluster.world import World
-from finetune.model.decoding import Decoder
+from finetune.model.decoding import Decoder, keep_ready
 from finetune.training.result import Result
 from finetune.training.run import plan_job
 from finetune.training.scorer import Scorer
@@ -38,6 +38,8 @@ class Generator:
         self._scorer = Scorer(world, replace(job, plan=replace(job.plan, replicas=job.plan.replicas[:1])))
         load_adapter(self._scorer, result.adapter if result else None)
         job.network.model.eval()
+        if (stage := self._scorer.worker.stage) and (place := self._scorer.worker.place):
+            keep_ready(stage, place.stage.limit - place.stage.memory)
 
     def tokens(self, base: bool) -> Iterator[int]:
         """On every rank, up to a stop token, which is left out."""
