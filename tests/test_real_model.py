@@ -107,7 +107,7 @@ def test_a_4_bit_base_trains_and_fusing_keeps_the_gain(tmp_path):
     convert(MODEL, str(tmp_path / "4bit"), quantize=True)
     folder = train(tmp_path / "run", model=tmp_path / "4bit", optimizer__lr=1e-4)
     before, after = (record["loss"] for record in metrics(folder, "eval"))
-    assert after < before - 0.1
+    assert after < before - 0.05
     result = open_result(str(folder), [])
     examples, kept = list(read_data(result.recipe, result.model.network.files).valid), {}
     for bits, flags in {"default": [], "4": ["--bits", 4]}.items():

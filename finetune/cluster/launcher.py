@@ -2,9 +2,14 @@
 
 import json
 import os
+import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+OPEN_MPI = ("prterun", "prted", "orterun", "orted", "mpirun", "mpiexec")
+LAUNCHER_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,28 @@ def launch() -> Launch:
     return Launch("none", 0, 1)
 
 
+def end_launcher_if_it_hangs() -> None:
+    """After a host is cut off, mpirun and its daemons wait for each other until TCP gives up, many minutes later. This
+    leaves a process behind that gives the one that started this rank a few seconds, and then ends it."""
+    import psutil
+
+    with suppress(psutil.Error, OSError, StopIteration):
+        launcher = next(parent for parent in psutil.Process().parents() if parent.name() in OPEN_MPI)
+        quiet = subprocess.DEVNULL
+        command = [sys.executable, __file__, str(launcher.pid)]
+        subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+def _outwait(pid: int) -> None:
+    import psutil
+
+    launcher = psutil.Process(pid)
+    if psutil.wait_procs([launcher], LAUNCHER_SECONDS)[1]:
+        for process in (*launcher.children(), launcher):  # its children are its ssh connections
+            with suppress(psutil.Error):
+                process.kill()
+
+
 def shown_in_terminal() -> bool:
     """Whether stderr ends in a terminal. A launcher gives its ranks pipes, so there its own stderr decides."""
     if launch().backend == "none":
@@ -40,3 +67,7 @@ def shown_in_terminal() -> bool:
         return bool(parent and parent.terminal()) and all(file.fd != 2 for file in parent.open_files())
     except psutil.Error:
         return False
+
+
+if __name__ == "__main__":
+    _outwait(int(sys.argv[1]))

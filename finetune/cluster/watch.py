@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+from finetune.cluster.launcher import end_launcher_if_it_hangs
+
 BEAT_SECONDS = 0.5
 # How long a rank leaves it to a lower one to report a failure.
 GRACE_SECONDS = 2.0
@@ -86,6 +88,8 @@ class Watch:
         self._exit(status)
 
     def _exit(self, status: int) -> NoReturn:
+        if status != 2 and any(neighbour.pid is None for neighbour in self._neighbours):
+            end_launcher_if_it_hangs()
         self._send(self._after, exit=status)
         sys.stdout.flush()
         if self._stopped:  # a stopped process never sees the launcher's SIGTERM

@@ -80,7 +80,11 @@ def _by_rank(runs: list[RunRecord]) -> dict[str, Figure]:
         return [bar | more] if rows else []
 
     def chart(traces: list[Figure], unit: str, mode: str) -> Figure:
-        layout = {"barmode": mode, "height": 150 + 36 * len(rows), "xaxis": {"title": {"text": unit}}}
+        layout = {
+            "barmode": mode,
+            "height": 150 + 36 * len(rows),
+            "xaxis": {"title": {"text": unit}, "rangemode": "tozero"},
+        }
         return _figure(traces, **layout, yaxis={"autorange": "reversed", "automargin": True, "type": "category"})
 
     starts, stops = ([stage["layers"][end] for _, stage in rows] for end in (0, 1))

@@ -1,6 +1,7 @@
 """Sources, long rows, the validation split, the cache, and the public data sets."""
 
 import json
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -8,6 +9,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from data_kit import END, SHARED, chat, decoded, load, make_model, needs_shared, pair_example, shown, write_rows
+from support.jobs import Job
+from support.launch import metrics
 from transformers import AutoTokenizer
 
 from finetune.data import dataset as dataset_module
@@ -190,9 +193,16 @@ def test_data_needs_neither_mlx_nor_mpi(model, tmp_path):
         ("llama_factory/glaive_toolcall_en_demo.json", {}, 300),
     ],
 )
-def test_public_sets_load_whole(tmp_path, source, columns, rows):
+def test_public_sets_load_whole_and_train(tmp_path, tiny, source, columns, rows):
     model = make_model(tmp_path / "model", (SHARED / "chat_templates" / "qwen2_5.jinja").read_text())
     train = load(model, SHARED / source, columns=columns, max_length=10**6).train
     end = AutoTokenizer.from_pretrained(model).eos_token_id
     assert len(train) == rows
     assert all(example.tokens[-1] == end and example.targets[-1] and not example.targets[0] for example in train)
+
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny(vocab_size=512, num_hidden_layers=1) / name, model)
+    values = {"model": model, "data.train": SHARED / source, "data.columns": columns, "output": tmp_path / "run"}
+    # A byte a token makes the tool lists long.
+    Job(values | {"data.max_length": 8192, "data.max_valid": 1, "batch.size": 1, "train.steps": 1}).train()
+    assert metrics(tmp_path / "run")[0]["grad_norm"] > 0
