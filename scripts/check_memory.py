@@ -13,18 +13,18 @@ from benchmarks.watched import watch
 SQL, MATHS, CHATS = "wikisql/train.jsonl", "gsm8k/train.jsonl", "llama_factory/kto_en_demo.json"
 # Model, data, ranks, and settings.
 CASES = [
-    ("135M", SQL, 1, "batch.size=4"),
-    ("135M", MATHS, 1, "batch.size=2 quantize=4 lora.rank=32"),
-    ("135M", MATHS, 1, "batch.size=3 lora.layers=6 runtime.frozen_cache=always"),
-    ("135M", CHATS, 1, "batch.size=1 data.max_length=1024 runtime.checkpointing=always lora.layers=10"),
-    ("135M", SQL, 2, "batch.size=6 quantize=8 lora.dropout=0.1"),
-    ("135M", MATHS, 2, "batch.size=4 runtime.stages=2"),
-    ("135M", SQL, 2, "batch.size=4 runtime.memory=240MB runtime.frozen_cache=never lora.rank=4"),
-    ("135M", SQL, 1, "batch.size=2 runtime.memory=160MB lora.layers=4 runtime.frozen_cache=never"),
-    ("360M", SQL, 1, "batch.size=2 lora.layers=8 runtime.frozen_cache=never"),
-    ("360M", SQL, 2, "batch.size=3 quantize=4 runtime.stages=2 lora.variant=dora"),
-    ("360M", SQL, 2, "batch.size=4 runtime.memory=560MB lora.rank=8 runtime.frozen_cache=never"),
-    ("360M", MATHS, 3, "batch.size=3 runtime.stages=3 lora.layers=12 runtime.frozen_cache=never optimizer.name=sgd"),
+    ("135M", SQL, 1, "batch.size=3 lora.rank=8"),
+    ("135M", MATHS, 1, "batch.size=2 quantize=4 lora.rank=24 lora.layers=20 runtime.frozen_cache=never"),
+    ("135M", MATHS, 1, "batch.size=2 lora.layers=9 runtime.frozen_cache=always"),
+    ("135M", CHATS, 1, "batch.size=1 data.max_length=768 runtime.checkpointing=always lora.layers=14"),
+    ("135M", SQL, 2, "batch.size=4 quantize=8 lora.dropout=0.05"),
+    ("135M", MATHS, 2, "batch.size=3 runtime.stages=2"),
+    ("135M", SQL, 2, "batch.size=4 runtime.memory=230MB runtime.frozen_cache=never lora.rank=2"),
+    ("135M", SQL, 1, "batch.size=2 runtime.memory=180MB lora.layers=3 runtime.frozen_cache=never"),
+    ("360M", SQL, 1, "batch.size=2 lora.layers=5 runtime.frozen_cache=never"),
+    ("360M", SQL, 2, "batch.size=2 quantize=4 runtime.stages=2 lora.variant=dora"),
+    ("360M", SQL, 2, "batch.size=3 runtime.memory=540MB lora.rank=8 runtime.frozen_cache=never"),
+    ("360M", MATHS, 3, "batch.size=3 runtime.stages=3 lora.layers=10 runtime.frozen_cache=never optimizer.name=sgd"),
 ]
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public data sets")
     parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)), metavar="N")
-    parser.add_argument("--seed", type=int, default=0, help="draws other examples")
+    parser.add_argument("--seed", type=int, default=1, help="draws other examples")
     args = parser.parse_args()
     ratios = []
     for number in args.cases:

@@ -156,12 +156,13 @@ def test_peft(trained, logits, tmp_path):
     ("family", "variant"), [("llama", "dora"), ("qwen2", "rslora"), ("qwen3", "lora"), ("gpt2", "lora")]
 )
 def test_peft_on_tiny_models(job, tiny, tmp_path, family, variant):
-    (job | {"model": tiny(family), "lora.variant": variant, "optimizer.lr": 0.01}).train()
+    model = tiny(family, max_position_embeddings=512)
+    (job | {"model": model, "lora.variant": variant, "optimizer.lr": 0.01}).train()
     call("export", job.folder, "--to", "peft", tmp_path / "peft")
     tokens = np.arange(3, 40)[None]
     assert_same(
-        peft_logits(tiny(family), tmp_path / "peft", tokens),
-        np.array(tuned_model(tiny(family), job.folder)(mx.array(tokens)))[0],
+        peft_logits(model, tmp_path / "peft", tokens),
+        np.array(tuned_model(model, job.folder)(mx.array(tokens)))[0],
     )
 
 

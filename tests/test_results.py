@@ -121,6 +121,10 @@ def test_fusing_into_a_quantised_base_keeps_a_small_update(job, tiny, tmp_path):
         return float(((base_model(tmp_path / name)(TOKENS) - before) * learned).sum() / mx.square(learned).sum())
 
     assert kept("default") == pytest.approx(1, abs=0.05)
+    assert (
+        mx.load(str(next((tmp_path / "default").glob("*.safetensors"))))["model.layers.3.mlp.down_proj.weight"].dtype
+        == mx.float16
+    )
     assert kept("small", "--bits", 4) != pytest.approx(1, abs=0.2)
 
 

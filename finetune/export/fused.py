@@ -16,12 +16,14 @@ from finetune.model.network import GROUP_SIZE, Weights
 from finetune.model.projections import Matrix
 
 SHARD_BYTES = 2**30
+MOST_BLUR = 0.25
 MATRIX_PARTS = ("weight", "scales", "biases")
 
 
 def write_fused(adapters: Adapters, tensors: Tensors, folder: Path, bits: int | None) -> str:
     """`bits` is for the adapted matrices. By default they are wider than the base's, whose values they would mostly be
-    rounded back to: float32 for a full-precision base, and 16 bits for a quantised one."""
+    rounded back to: float32 for a full-precision base, and for a quantised one 16 bits, unless even those would
+    blur the update."""
     network, files = adapters.network, adapters.network.files
     files.fetch(files.shards())
     fuser = _Fuser(adapters, tensors, bits)
@@ -59,7 +61,8 @@ class _Fuser:
             for name, module in self._network.model.named_modules()
             if "scales" in module and (packing := Matrix.of(module).packing)
         }
-        self.bits = bits or (16 if self._packings else 32)
+        self._narrow = self._network.dtype if self._network.dtype.size == 2 else mx.float16
+        self.bits = bits or (16 if self._packings and self._blur() < MOST_BLUR else 32)
         # Beside float32 matrices, 16-bit ones would be widened again for each token.
         self._widen = self.bits == 32 and not self._packings
         self.update = self.kept = 0.0  # the update's squared size, and the stored update's projection on it
@@ -86,15 +89,31 @@ class _Fuser:
             mx.eval(parts)
             yield {f"{layer}.{part}".lstrip("."): array for part, array in parts.items()}
 
-    def _fused(self, layer: str, matrix: Matrix) -> tuple[mx.array, ...]:
-        base = matrix.dense(mx.float32)
+    def _blur(self) -> float:
+        """The error of rounding to 16 bits, as a share of the update, on a few matrices from all over the model."""
+        layers, error, update = list(self._adapters.layers), 0.0, 0.0
+        for layer in layers[:: 1 + len(layers) // 6]:
+            names = [name for part in MATRIX_PARTS if (name := f"{layer}.{part}") in self._network.weight_names]
+            parts = tuple(self._network.read(names, as_stored=True).values())
+            mx.eval(parts)
+            base = Matrix(parts, self._packings.get(layer, {})).dense(mx.float32)
+            exact = self._exact(layer, base)
+            error += float(mx.square(exact.astype(self._narrow) - exact).sum())
+            update += float(mx.square(exact - base).sum())
+        return (error / update) ** 0.5 if update else 0
+
+    def _exact(self, layer: str, base: mx.array) -> mx.array:
         a, b = (mx.array(self._tensors[f"{layer}.{part}"]) for part in ("lora_a", "lora_b"))
         scale = self._adapters.recipe.scale
         exact = base + ((scale * b) @ a if a.ndim == 3 else (scale * b.T) @ a.T)
         if (magnitude := self._tensors.get(f"{layer}.m")) is not None:
             exact = exact * (mx.array(magnitude) / mx.maximum(mx.linalg.norm(exact, axis=1), 1e-15))[:, None]
-        narrow = self._network.dtype if self._network.dtype.size == 2 else mx.float16
-        stored = Matrix((exact if self.bits == 32 else exact.astype(narrow),), {})
+        return exact
+
+    def _fused(self, layer: str, matrix: Matrix) -> tuple[mx.array, ...]:
+        base = matrix.dense(mx.float32)
+        exact = self._exact(layer, base)
+        stored = Matrix((exact if self.bits == 32 else exact.astype(self._narrow),), {})
         if self.bits < 16 and exact.shape[-1] % GROUP_SIZE == 0:
             self._packings[layer] = {"group_size": GROUP_SIZE, "bits": self.bits, "mode": "affine"}
             stored = Matrix(tuple(mx.quantize(stored.parts[0], **self._packings[layer])), self._packings[layer])
