@@ -156,7 +156,7 @@ def test_the_fingerprint_follows_tokens_masks_and_order(model, tmp_path):
 def test_the_cache_is_used_until_something_changes(model, tmp_path, monkeypatch):
     monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
     loaded, tokenizer = [], dataset_module.Tokenizer
-    monkeypatch.setattr(dataset_module, "Tokenizer", lambda folder: loaded.append(folder) or tokenizer(folder))
+    monkeypatch.setattr(dataset_module, "Tokenizer", lambda *args: loaded.append(args) or tokenizer(*args))
     path = write_rows(tmp_path / "rows.jsonl", [*pairs(0), {"prompt": "Q", "completion": ""}])
     first, second = load(model, path), load(model, path)
     assert len(loaded) == 1 and second.notes == first.notes != ()
