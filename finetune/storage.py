@@ -1,6 +1,7 @@
 """Where caches live, and how a file is replaced without ever being half written."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,11 @@ from platformdirs import user_cache_path
 def cache_folder(kind: str) -> Path:
     """The folder of one kind of cache. Everything in it can be deleted between runs."""
     return Path(os.environ.get("FINETUNE_CACHE") or user_cache_path("finetune")) / kind
+
+
+def free_space(path: Path) -> int:
+    """On the disk that holds `path`, or would if it were made."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
 
 @contextmanager

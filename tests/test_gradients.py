@@ -52,6 +52,7 @@ def test_way_of_running(tmp_path, tiny, rows, family, overrides):
     "options",
     [
         {"bits": 4},
+        {"bits": 8},
         {"bits": 3, "dtype": "bfloat16", "tie_word_embeddings": False},
         {"dtype": "bfloat16"},
         {"attention_bias": True, "mlp_bias": True, "rope_traditional": True},
@@ -115,6 +116,12 @@ def test_the_path_that_gpus_take(tmp_path, tiny, rows, family, dtype, tolerance)
     step = one_step(tmp_path, tiny(family, dtype=dtype), rows, hooks={"metal": [0]})
     step.assert_exact(tolerance)
     assert dtype == "float32" or relative_error(step.gradient, step.plain_gradient) > 1e-4  # it did compute in 16 bits
+
+
+def test_examples_too_short_for_a_gpus_fused_attention(tmp_path, tiny):
+    texts = ["abc", "a long common beginning", "a long common beginning!"]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    one_step(tmp_path, tiny(dtype="float16"), tmp_path / "rows.jsonl", hooks={"metal": [0]}).assert_exact(1e-2)
 
 
 def test_the_native_quantised_matmul(tmp_path, tiny, rows):

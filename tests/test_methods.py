@@ -42,6 +42,13 @@ def test_preference_gradient(tmp_path, tiny, pairs, objective, family, ranks, ov
     one_step(tmp_path, tiny(family), pairs, {"objective": objective, **overrides}, **launching).assert_exact()
 
 
+@pytest.mark.parametrize(
+    "overrides", [{"objective": "dpo"}, {"objective": "orpo", "lora.variant": "dora"}], ids=json.dumps
+)
+def test_preferences_and_dora_on_the_path_that_gpus_take(tmp_path, tiny, pairs, overrides):
+    one_step(tmp_path, tiny(dtype="float16"), pairs, overrides, hooks={"metal": [0]}).assert_exact(1e-2)
+
+
 def test_dpo_learns_and_scores_the_reference_once(job, pairs, monkeypatch):
     scored, score_base = [], Scorer.score_base
     monkeypatch.setattr(

@@ -60,7 +60,9 @@ def stock_answers(job):
 def test_generate(job, tiny, family, ranks, words):
     job = trained(job, tiny(family))
     command = ["generate", job.folder, *words, "--prompt", PROMPT, "--max-tokens", 16, "--json"]
-    answers = json.loads(call(*command).out if ranks == 1 else run(*command, ranks=ranks).stdout)
+    answers = json.loads(
+        call(*command).out if ranks == 1 else run(*command, ranks=ranks, hooks={"nothing_pending": True}).stdout
+    )
     assert answers == stock_answers(job)
     assert answers["base"] != answers["tuned"]
 

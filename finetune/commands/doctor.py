@@ -2,7 +2,6 @@
 
 import json
 import platform
-import shutil
 from argparse import Namespace
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from finetune.model.files import copies_that_differ, describe_model
 from finetune.planning.hosts import size_text
 from finetune.recipe import Recipe
 from finetune.recipe.reading import read_recipe
-from finetune.storage import cache_folder
+from finetune.storage import cache_folder, free_space
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _own_report(world: World, recipe: Recipe | None) -> HostReport:
         "device": current.kind if current.name == current.kind else f"{current.kind} ({current.name})",
         "memory": f"{size_text(usable)} usable by this rank; the host has {size_text(psutil.virtual_memory().total)}",
         "system": f"{platform.platform()}, Python {platform.python_version()}",
-        "disk": f"{size_text(_free(cache_folder('frozen')))} free for caches",
+        "disk": f"{size_text(free_space(cache_folder('frozen')))} free for caches",
     }
     problems = device_traps() + (mpi_traps() if world.backend == "none" else [])
     samples: dict[str, str] = {}
@@ -85,7 +84,7 @@ def _own_report(world: World, recipe: Recipe | None) -> HostReport:
             shards, samples, free = (
                 files.shards(),
                 files.samples() | {"the revision": files.revision or ""},
-                _free(files.folder),
+                free_space(files.folder),
             )
             missing = files.missing(shards)
             facts["model"] = (
@@ -98,9 +97,5 @@ def _own_report(world: World, recipe: Recipe | None) -> HostReport:
         except UserError as error:
             problems.append(str(error))
         if world.is_root:
-            facts["disk"] += f", {size_text(_free(Path(recipe.output).expanduser().resolve()))} for the run"
+            facts["disk"] += f", {size_text(free_space(Path(recipe.output).expanduser().resolve()))} for the run"
     return HostReport(world.names[world.rank], facts, software(), samples, memory_traps(), problems)
-
-
-def _free(path: Path) -> int:
-    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free

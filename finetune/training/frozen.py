@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import sqlite3
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
@@ -12,7 +11,7 @@ import numpy as np
 
 from finetune.data.example import Example
 from finetune.errors import UserError
-from finetune.storage import cache_folder
+from finetune.storage import cache_folder, free_space
 
 FORMAT = 1
 MAX_ENTRY_BYTES = 10**9  # SQLite's limit
@@ -41,7 +40,7 @@ class FrozenCache:
     def room(self) -> int:
         """Bytes that may be added: all frozen caches together stay within half of the space that they could take."""
         folder = self.path.parent
-        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        free = free_space(folder)
         used = sum(path.stat().st_size for path in folder.glob("*.sqlite"))
         return max(0, (free + used) // 2 - used)
 
